@@ -1,0 +1,1 @@
+"""pyacrl's speed beside its peers: `python -m benchmarks` and `python -m benchmarks.gpu`."""

@@ -1,0 +1,43 @@
+"""rejax's PPO on gymnax's envs, compiled whole.
+
+It differs from the others in ways that cost next to nothing: it clips gradients by element, clips
+the value loss, steps its envs in float32 and does not bootstrap at a time limit.
+"""
+
+from typing import Any
+
+import jax
+import rejax
+
+from benchmarks.timing import Job
+from benchmarks.workloads import Workload
+
+
+def ppo(workload: Workload) -> Job:
+    assert workload.batch_size and workload.steps % workload.batch_size == 0
+    algorithm = rejax.PPO.create(
+        env=workload.env_id,
+        num_envs=workload.num_envs,
+        num_steps=workload.n_steps,
+        num_epochs=workload.n_epochs,
+        num_minibatches=workload.steps // workload.batch_size,
+        agent_kwargs={"hidden_layer_sizes": workload.hidden, "activation": workload.activation},
+        ent_coef=0.0,
+        max_grad_norm=0.5,
+        normalize_observations=False,
+        normalize_rewards=False,
+    )
+
+    # The loop of `algorithm.train` without its evaluations. The count is traced, so that one
+    # compiled program serves any length of round.
+    def train(state: Any, rollouts: int) -> Any:
+        return jax.lax.fori_loop(0, rollouts, lambda _, s: algorithm.train_iteration(s), state)
+
+    state = algorithm.init_state(jax.random.PRNGKey(0))
+    compiled = jax.jit(train).lower(state, 1).compile()
+
+    def job(rollouts: int) -> None:
+        nonlocal state
+        state = jax.block_until_ready(compiled(state, rollouts))
+
+    return job
