@@ -1,0 +1,57 @@
+#pragma once
+
+#include "bindings/arrays.h"
+#include "pyacrl/env_batch.h"
+#include "rollout/rollout.h"
+
+namespace pyacrl {
+
+// A Python-visible object that borrows arrays and serves one thread at a time.
+struct Bound {
+  Arrays arrays;
+  int threads = 1;
+  std::atomic<bool> busy{false};
+
+  template <class Work>
+  void run(const Work& work) {
+    const Exclusive exclusive(busy);
+    run_native(arrays, threads, work);
+  }
+};
+
+struct BoundEnvs : Bound {
+  const EnvType* type;
+  EnvState state;
+  std::unique_ptr<EnvBatch> batch;
+
+  Index observation_size() const {
+    return type->observation_classes ? 1 : Index(type->description.observation_low.size());
+  }
+  DType observation_dtype() const { return type->observation_classes ? DType::i64 : DType::f32; }
+  // Room for one observation of each env.
+  void* observations(Arrays& call, py::handle source, const char* name) const {
+    return call.take(Array(source, name), name, observation_dtype(),
+                     state.count * observation_size(), true);
+  }
+};
+
+struct BoundStorage : Bound {
+  Rollout rollout{};
+  std::unique_ptr<Statistics> statistics;
+
+  // Where row `step` starts.
+  Index row(Index step) const {
+    require(step >= 0 && step < rollout.steps, "step is outside the rollout");
+    return step * rollout.envs;
+  }
+  Selection select(Arrays& call, py::handle rows) const;
+  // Any number of observations, as stored; sets `count`.
+  const void* observations(Arrays& call, py::handle source, Index& count) const;
+};
+
+void bind_envs(py::module_&);
+void bind_returns(py::module_&);
+void bind_storage(py::module_&);
+void bind_mlp(py::module_&);
+
+}  // namespace pyacrl

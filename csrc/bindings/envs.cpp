@@ -1,0 +1,118 @@
+#include <pybind11/stl.h>
+
+#include "bindings/bindings.h"
+#include "pyacrl/pcg64.h"
+
+namespace pyacrl {
+namespace {
+
+using namespace py::literals;
+
+Numbers to_numbers(const std::vector<double>& values, const EnvDescription::Defaults& names) {
+  require(values.size() == names.size(), "wrong number of keywords or options");
+  Numbers numbers;
+  std::copy(values.begin(), values.end(), numbers.values);
+  return numbers;
+}
+
+py::list describe_envs() {
+  py::list all;
+  for (const EnvType& type : built_in_envs()) {
+    const EnvDescription& env = type.description;
+    all.append(py::dict("id"_a = env.id, "max_episode_steps"_a = env.max_episode_steps,
+                        "state_size"_a = type.state_size, "action_choices"_a = type.action_choices,
+                        "observation_low"_a = env.observation_low,
+                        "observation_high"_a = env.observation_high,
+                        "action_low"_a = env.action_low, "action_high"_a = env.action_high,
+                        "keywords"_a = py::dict(py::cast(env.keywords)),
+                        "reset_options"_a = py::dict(py::cast(env.reset_options))));
+  }
+  return all;
+}
+
+std::unique_ptr<BoundEnvs> make_envs(const std::string& id, const std::vector<double>& keywords,
+                                     int count, int time_limit, int threads, py::handle variables,
+                                     py::handle streams, py::handle elapsed, py::handle ended,
+                                     py::handle fault) {
+  const auto& types = built_in_envs();
+  const auto type = std::find_if(types.begin(), types.end(),
+                                 [&](const EnvType& each) { return each.description.id == id; });
+  require(type != types.end(), "no such native env");
+  require(count > 0 && time_limit >= 0, "count must be positive and time_limit not negative");
+  auto envs = std::make_unique<BoundEnvs>();
+  Arrays& arrays = envs->arrays;
+  envs->threads = threads;
+  envs->type = &*type;
+  envs->state = {count,
+                 time_limit,
+                 arrays.get<double>(variables, "variables", Index(count) * type->state_size),
+                 arrays.get<std::uint64_t>(streams, "streams", Index(count) * Pcg64::kWords),
+                 arrays.get<std::int32_t>(elapsed, "elapsed", count),
+                 arrays.get<std::uint8_t>(ended, "ended", count),
+                 arrays.get<double>(fault, "fault", 1)};
+  envs->batch = type->make(to_numbers(keywords, type->description.keywords), envs->state);
+  return envs;
+}
+
+void seed(BoundEnvs& envs, py::handle seeds, py::handle mask) {
+  Arrays call = Arrays::beside(envs.arrays);
+  const auto* words = call.get<const std::uint64_t>(seeds, "seeds", 2 * envs.state.count);
+  const auto* chosen = call.optional<const std::uint8_t>(mask, "mask", envs.state.count);
+  envs.run([&](const Executor& executor) { envs.batch->seed(executor, words, chosen); });
+}
+
+void reset(BoundEnvs& envs, const std::vector<double>& options, py::handle mask,
+           py::handle observations) {
+  Arrays call = Arrays::beside(envs.arrays);
+  const Numbers numbers = to_numbers(options, envs.type->description.reset_options);
+  const auto* chosen = call.optional<const std::uint8_t>(mask, "mask", envs.state.count);
+  void* out = envs.observations(call, observations, "observations");
+  envs.run([&](const Executor& executor) { envs.batch->reset(executor, numbers, chosen, out); });
+}
+
+// Returns false if a fault is known. On a GPU it stays in the fault array until someone looks.
+bool step(BoundEnvs& envs, int autoreset, bool sampled, py::handle actions, py::handle observations,
+          py::handle final_observations, py::handle rewards, py::handle terminated,
+          py::handle truncated) {
+  require(autoreset >= 0 && autoreset <= int(Autoreset::disabled), "unknown autoreset mode");
+  Arrays call = Arrays::beside(envs.arrays);
+  const Index count = envs.state.count;
+  Step step{};
+  step.autoreset = Autoreset(autoreset);
+  step.sampled = sampled;
+  if (envs.type->action_choices > 0)
+    step.actions = call.get<const std::int64_t>(actions, "actions", count);
+  else
+    step.actions = call.get<const float>(actions, "actions", count * envs.type->action_size);
+  step.observations = envs.observations(call, observations, "observations");
+  if (step.autoreset == Autoreset::same_step)
+    step.final_observations = envs.observations(call, final_observations, "final_observations");
+  Array reward_array(rewards, "rewards");
+  if (reward_array.dtype == DType::f64)
+    step.rewards64 = static_cast<double*>(
+        call.take(std::move(reward_array), "rewards", DType::f64, count, true));
+  else
+    step.rewards32 =
+        static_cast<float*>(call.take(std::move(reward_array), "rewards", DType::f32, count, true));
+  step.terminated = call.get<std::uint8_t>(terminated, "terminated", count);
+  step.truncated = call.get<std::uint8_t>(truncated, "truncated", count);
+  bool sound = true;
+  envs.run([&](const Executor& executor) {
+    envs.batch->step(executor, step);
+    sound = kModuleUsesCuda || !has_fault(envs.state.fault);
+  });
+  return sound;
+}
+
+}  // namespace
+
+void bind_envs(py::module_& module) {
+  module.def("describe_envs", describe_envs);
+  py::class_<BoundEnvs>(module, "Envs", py::module_local())
+      .def(py::init(&make_envs))
+      .def("seed", seed)
+      .def("reset", reset)
+      .def("step", step);
+}
+
+}  // namespace pyacrl

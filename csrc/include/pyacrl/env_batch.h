@@ -1,0 +1,77 @@
+// A batch of environments as its callers see it. It borrows all of its state from them.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "pyacrl/executor.h"
+
+namespace pyacrl {
+
+// An env's keywords or reset options, in the order that its description lists them.
+struct Numbers {
+  static constexpr int kCapacity = 8;
+  double values[kCapacity] = {};
+  PYACRL_HD double operator[](int i) const { return values[i]; }
+};
+
+struct EnvDescription {
+  using Defaults = std::vector<std::pair<std::string, double>>;
+  std::string id;
+  int max_episode_steps;
+  std::vector<double> observation_low, observation_high;
+  std::vector<double> action_low = {}, action_high = {};  // empty for discrete actions
+  Defaults keywords = {}, reset_options = {};
+};
+
+struct EnvState {
+  Index count;
+  int time_limit;          // 0 for none
+  double* variables;       // [state size, count]
+  std::uint64_t* streams;  // [count, Pcg64::kWords]
+  std::int32_t* elapsed;   // [count]
+  std::uint8_t* ended;     // [count]: the episode is over and the env is not yet reset
+  double* fault;
+};
+
+enum class Autoreset { next_step, same_step, disabled };
+
+struct Step {
+  Autoreset autoreset;
+  // Actions that a policy sampled are clipped to the action space; a user's are checked instead.
+  bool sampled;
+  const void* actions;  // int64 [count] or float32 [count, action size]
+  void* observations;
+  void* final_observations;  // same_step only; holds where an episode ended
+  double* rewards64;         // one of these two is set
+  float* rewards32;
+  std::uint8_t* terminated;
+  std::uint8_t* truncated;
+};
+
+class EnvBatch {
+ public:
+  virtual ~EnvBatch() = default;
+
+  // `seeds` is [count, 2], low word first. A null `mask` means every env.
+  virtual void seed(const Executor&, const std::uint64_t* seeds, const std::uint8_t* mask) = 0;
+  virtual void reset(const Executor&, const Numbers& options, const std::uint8_t* mask,
+                     void* observations) = 0;
+  // Changes nothing if it flags a fault.
+  virtual void step(const Executor&, const Step&) = 0;
+  // Steps up to kSpan envs on the calling thread with sampled actions. CPU back ends only.
+  virtual void step_span(const Step&, Index first, int count) = 0;
+};
+
+struct EnvType {
+  EnvDescription description;
+  int state_size, action_choices, action_size;
+  int observation_classes;  // above 0: an observation is one int64 below this, not float32s
+  std::unique_ptr<EnvBatch> (*make)(const Numbers& keywords, const EnvState&);
+};
+
+const std::vector<EnvType>& built_in_envs();
+
+}  // namespace pyacrl

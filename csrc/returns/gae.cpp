@@ -1,0 +1,175 @@
+#include "returns/gae.h"
+
+#include <cmath>
+
+#include "pyacrl/parallel.h"
+
+namespace pyacrl {
+
+// One step of the recurrence A[t] = delta + decay * A[t + 1].
+template <class T>
+struct Link {
+  T delta, decay, value;
+
+  // Not a plain product: an infinity must not cross the end of an episode.
+  PYACRL_HD T advantage(T later) const { return decay == 0 ? delta : delta + decay * later; }
+};
+
+template <class T, bool kTruncates>
+struct GaeKernels : Gae<T> {
+  PYACRL_HD T scale() const { return this->reward_scale ? *this->reward_scale : T(1); }
+
+  PYACRL_HD const T* next_values(Index t) const {
+    return t + 1 == this->steps ? this->last_values : this->values + (t + 1) * this->envs;
+  }
+
+  PYACRL_HD Link<T> link(Index i, T next_value, T reward_scale) const {
+    const bool terminated = this->terminated[i];
+    bool ended = terminated;
+    if constexpr (kTruncates) {
+      const bool truncated = this->truncated[i];
+      const T final_value = this->final_values[i];
+      next_value = truncated ? final_value : next_value;
+      ended |= truncated;
+    }
+    const T value = this->values[i], bootstrap = terminated ? T(0) : next_value;
+    return {this->rewards[i] * reward_scale + this->gamma * bootstrap - value,
+            ended ? T(0) : this->gamma * this->lambda, value};
+  }
+
+  // Visits links from end - 1 down to begin, fetching several before it needs the first.
+  template <class Fetch, class Visit>
+  PYACRL_HD static void walk(Index begin, Index end, const Fetch& fetch, const Visit& visit) {
+    constexpr int kAhead = 8;
+    for (; end - begin >= kAhead; end -= kAhead) {
+      Link<T> links[kAhead];
+      PYACRL_UNROLL
+      for (int k = 0; k < kAhead; ++k) links[k] = fetch(end - 1 - k);
+      PYACRL_UNROLL
+      for (int k = 0; k < kAhead; ++k) visit(end - 1 - k, links[k]);
+    }
+    while (end-- > begin) visit(end, fetch(end));
+  }
+
+  template <class Visit>
+  PYACRL_HD void walk_env(Index env, Index begin, Index end, const Visit& visit) const {
+    const T reward_scale = scale();
+    walk(
+        begin, end,
+        [&](Index t) { return link(t * this->envs + env, next_values(t)[env], reward_scale); },
+        visit);
+  }
+
+  PYACRL_HD void fill_column(Index env, Index begin, Index end, T advantage) const {
+    walk_env(env, begin, end, [&](Index t, const Link<T>& step) {
+      advantage = step.advantage(advantage);
+      this->advantages[t * this->envs + env] = advantage;
+      this->returns[t * this->envs + env] = advantage + step.value;
+    });
+  }
+
+  // A run of steps is itself one link. It is parked in the outputs, at the run's first step.
+  PYACRL_HD void summarise_run(Index env, Index begin, Index end) const {
+    T delta = 0, decay = 1;
+    walk_env(env, begin, end, [&](Index, const Link<T>& step) {
+      delta = step.advantage(delta);
+      decay *= step.decay;
+    });
+    this->advantages[begin * this->envs + env] = delta;
+    this->returns[begin * this->envs + env] = decay;
+  }
+
+  // Replaces each parked link by the advantage that enters its run from the future.
+  PYACRL_HD void chain_runs(Index env, Index runs, Index length) const {
+    T* deltas = this->advantages + env;
+    const T* decays = this->returns + env;
+    const Index stride = length * this->envs;
+    T advantage = 0;
+    walk(
+        0, runs, [&](Index run) { return Link<T>{deltas[run * stride], decays[run * stride], 0}; },
+        [&](Index run, const Link<T>& step) {
+          deltas[run * stride] = advantage;
+          advantage = step.advantage(advantage);
+        });
+  }
+};
+
+// GPU threads each take one env. With too few envs to fill the card, time is cut into runs too.
+template <class Kernels>
+void by_columns(const Executor& executor, const Kernels& gae) {
+  constexpr Index kEnoughThreads = 32768, kShortestRun = 16;
+  const Index envs = gae.envs, steps = gae.steps;
+  const Index wanted = least(least(kEnoughThreads / envs, steps / kShortestRun),
+                             Index(std::sqrt(2.0 * double(steps))));
+  if (!kOnGrid || wanted < 4) {
+    for_each(executor, envs, 0,
+             [=] PYACRL_KERNEL(Index env) { gae.fill_column(env, 0, steps, 0); });
+    return;
+  }
+  const Index length = round_up(ceil_div(steps, wanted), 8), runs = ceil_div(steps, length);
+  for_each(executor, runs * envs, 0, [=] PYACRL_KERNEL(Index i) {
+    const Index begin = i / envs * length;
+    gae.summarise_run(i % envs, begin, least(begin + length, steps));
+  });
+  for_each(executor, envs, 0, [=] PYACRL_KERNEL(Index env) { gae.chain_runs(env, runs, length); });
+  for_each(executor, runs * envs, 0, [=] PYACRL_KERNEL(Index i) {
+    const Index begin = i / envs * length, env = i % envs;
+    gae.fill_column(env, begin, least(begin + length, steps), gae.advantages[begin * envs + env]);
+  });
+}
+
+#ifndef PYACRL_GRID
+// A CPU sweeps along rows, which vectorises and reads memory in order.
+template <class T, bool kTruncates>
+void fill_rows(const GaeKernels<T, kTruncates> gae, Index first, Index count, const T* zeros,
+               T* __restrict__ advantages, T* __restrict__ returns) {
+  const T reward_scale = gae.scale();
+  for (Index t = gae.steps - 1; t >= 0; --t) {
+    const Index row = t * gae.envs + first;
+    const T* next_values = gae.next_values(t) + first;
+    const T* later = t + 1 == gae.steps ? zeros : advantages + row + gae.envs;
+#ifdef __clang__
+#pragma clang loop vectorize(assume_safety)
+#else
+#pragma GCC ivdep
+#endif
+    for (Index j = 0; j < count; ++j) {
+      const Link<T> step = gae.link(row + j, next_values[j], reward_scale);
+      const T advantage = step.advantage(later[j]);
+      advantages[row + j] = advantage;
+      returns[row + j] = advantage + step.value;
+    }
+  }
+}
+#endif
+
+template <class T, bool kTruncates>
+void run_gae(const Executor& executor, const GaeKernels<T, kTruncates>& gae) {
+#ifndef PYACRL_GRID
+  constexpr Index kWidest = 2048;
+  if (gae.envs >= 8) {
+    static const T zeros[kWidest] = {};
+    const Index width = least(kWidest, round_up(ceil_div(gae.envs, 2), 256));
+    for_each(executor, ceil_div(gae.envs, width), 0.2 * double(width * gae.steps), [&](Index i) {
+      const Index first = i * width;
+      fill_rows(gae, first, least(width, gae.envs - first), zeros, gae.advantages, gae.returns);
+    });
+    return;
+  }
+#endif
+  by_columns(executor, gae);
+}
+
+template <class T>
+void compute_gae(const Executor& executor, const Gae<T>& gae) {
+  if (gae.steps == 0 || gae.envs == 0) return;
+  if (gae.truncated)
+    run_gae(executor, GaeKernels<T, true>{gae});
+  else
+    run_gae(executor, GaeKernels<T, false>{gae});
+}
+
+template void compute_gae(const Executor&, const Gae<float>&);
+template void compute_gae(const Executor&, const Gae<double>&);
+
+}  // namespace pyacrl

@@ -1,0 +1,102 @@
+// One rollout's arrays, borrowed from Python, and the operations on them.
+#pragma once
+
+#include <memory>
+
+#include "rollout/encoding.h"
+
+namespace pyacrl {
+
+// Totals that an iteration leaves for the host to read in one copy.
+#define PYACRL_REPORT(X)                                                                          \
+  X(fault)                                                                                        \
+  X(episodes)                                                                                     \
+  X(episode_return) X(episode_length) X(samples) X(returns) X(squared_returns) X(advantages)      \
+      X(squared_advantages) X(policy_loss) X(value_loss) X(entropy) X(approx_kl) X(clip_fraction) \
+          X(minibatches) X(grad_norm) X(updates) X(stopped)
+
+struct Report {
+#define PYACRL_REPORT_MEMBER(name) double name;
+  PYACRL_REPORT(PYACRL_REPORT_MEMBER)
+};
+
+// What each env carries from one rollout to the next.
+struct Carry {
+  double episode_return, episode_length, discounted_return;
+};
+
+struct Rollout {
+  Index steps, envs;
+  Encoding encoding;
+  int action_choices;  // 0 for continuous actions
+  int action_size;
+
+  void* observations;
+  void* actions;  // int64 if discrete, else float32
+  float *log_probs, *values, *rewards, *final_values, *advantages, *returns, *last_values;
+  std::uint8_t *terminated, *truncated, *valid;
+  Carry* carries;
+
+  // Moments are [count, means, variances]. Each group is null without its normalisation.
+  double *observation_moments, *observation_scale;
+  double* return_moments;
+  float* reward_scale;
+
+  Report* report;
+  std::uint64_t* key;  // of this rollout's action noise and shuffles
+
+  PYACRL_HD Index samples() const { return steps * envs; }
+  PYACRL_HD Index action_bytes() const { return action_choices > 0 ? 8 : 4 * Index(action_size); }
+  PYACRL_HD int policy_outputs() const { return action_choices > 0 ? action_choices : action_size; }
+  PYACRL_HD void* observations_at(Index sample) const {
+    return static_cast<char*>(observations) + sample * encoding.bytes();
+  }
+  PYACRL_HD void* actions_at(Index sample) const {
+    return static_cast<char*>(actions) + sample * action_bytes();
+  }
+};
+
+// The samples that training may draw from: the first `count`, or those that `rows` lists.
+struct Selection {
+  Index count;
+  const std::int64_t* rows;
+
+  PYACRL_HD Index sample(Index position, Index samples) const {
+    if (!rows) return position;
+    return std::uint64_t(rows[position]) < std::uint64_t(samples) ? rows[position] : 0;
+  }
+};
+
+struct Minibatch {
+  Index epoch;  // negative: in stored order
+  Index begin, size;
+  bool encoded;  // observations as features, not as stored
+  void *observations, *actions;
+  float *log_probs, *values, *advantages, *returns;
+};
+
+// Starts the next rollout: a new key and an empty report.
+void begin_rollout(const Executor&, const Rollout&);
+void copy_bytes(const Executor&, void* to, const void* from, Index bytes);
+void encode(const Executor&, const Encoding&, const void* observations, Index count,
+            float* features);
+void gather(const Executor&, const Rollout&, const Selection&, const Minibatch&);
+// Draws row `step` of actions and log_probs from [envs, policy outputs] logits, or means and
+// log_stds.
+void sample_step(const Executor&, const Rollout&, Index step, const float* outputs,
+                 const float* log_stds);
+// Flags the first NaN, infinity or out-of-range index in steps [begin, end).
+void audit(const Executor&, const Rollout&, Index begin, Index end, bool observations_only);
+
+// Working memory for the operations that sum over a rollout.
+class Statistics {
+ public:
+  static std::unique_ptr<Statistics> make(const Executor&, const Rollout&);
+  virtual ~Statistics() = default;
+
+  // Audits the rollout, then counts episodes, updates the reward scale and computes advantages.
+  virtual void finish(const Executor&, double gamma, double lambda) = 0;
+  virtual void absorb_observations(const Executor&) = 0;
+};
+
+}  // namespace pyacrl
