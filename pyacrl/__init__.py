@@ -1,0 +1,40 @@
+"""On-policy actor-critic reinforcement learning with a C++/CUDA core."""
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pyacrl.algorithms.a2c import A2C
+    from pyacrl.algorithms.ppo import PPO
+    from pyacrl.envs import make_vec
+    from pyacrl.networks.mlp import MlpPolicy
+    from pyacrl.returns import gae
+    from pyacrl.rollout.buffer import RolloutBuffer
+
+__all__ = ["A2C", "PPO", "MlpPolicy", "RolloutBuffer", "gae", "make_vec"]
+
+# Run from a checkout, this folder hides the installed one, which holds the compiled modules.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+# Imported on use, so that envs, GAE and storage never wait for torch.
+_HOMES = {
+    "A2C": "algorithms.a2c",
+    "PPO": "algorithms.ppo",
+    "MlpPolicy": "networks.mlp",
+    "RolloutBuffer": "rollout.buffer",
+    "gae": "returns",
+    "make_vec": "envs",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'pyacrl' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"pyacrl.{_HOMES[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -1,0 +1,5 @@
+import sys
+
+from pyacrl.cli import main
+
+sys.exit(main())

@@ -1,0 +1,101 @@
+"""The terms of the policy-gradient losses. Each is a mean over the samples that `mask` keeps.
+
+A last axis of length 1 is dropped where that makes shapes agree; nothing is ever broadcast.
+No gradient flows into advantages, returns or anything named old.
+"""
+
+import torch
+from torch import Tensor
+
+
+def policy_gradient_loss(
+    log_probs: Tensor, advantages: Tensor, mask: Tensor | None = None
+) -> Tensor:
+    """-log pi(a|s) * A."""
+    (log_probs, advantages), mask = _aligned(mask, log_probs, advantages.detach())
+    return -_mean(log_probs * advantages, mask)
+
+
+def clipped_surrogate_loss(
+    log_probs: Tensor,
+    old_log_probs: Tensor,
+    advantages: Tensor,
+    clip_range: float | Tensor = 0.2,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """PPO's -min(r * A, clip(r, 1 - eps, 1 + eps) * A), where r is new over old probability."""
+    (new, old, advantages), mask = _aligned(
+        mask, log_probs, old_log_probs.detach(), advantages.detach()
+    )
+    ratios = (new - old).exp()
+    clipped = ratios.clamp(1 - clip_range, 1 + clip_range)  # type: ignore[arg-type]
+    return -_mean(torch.minimum(ratios * advantages, clipped * advantages), mask)
+
+
+def value_loss(
+    values: Tensor,
+    returns: Tensor,
+    old_values: Tensor | None = None,
+    clip_range: float | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """The squared error. With `clip_range`, values count as at most that far from `old_values`."""
+    if clip_range is not None:
+        if old_values is None:
+            raise ValueError("clip_range needs old_values")
+        (values, old), mask = _aligned(mask, values, old_values.detach())
+        values = old + (values - old).clamp(-clip_range, clip_range)
+    (values, returns), mask = _aligned(mask, values, returns.detach())
+    return _mean((values - returns).square(), mask)
+
+
+def entropy_loss(entropies: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Minus the mean entropy, so that minimising it keeps a policy exploring."""
+    (entropies,), mask = _aligned(mask, entropies)
+    return -_mean(entropies, mask)
+
+
+def approx_kl(log_probs: Tensor, old_log_probs: Tensor, mask: Tensor | None = None) -> Tensor:
+    """KL(old || new) from the old policy's samples, by the unbiased estimator r - 1 - log r."""
+    (new, old), mask = _aligned(mask, log_probs, old_log_probs.detach())
+    log_ratios = new - old
+    return _mean(log_ratios.expm1() - log_ratios, mask)
+
+
+def clip_fraction(
+    log_probs: Tensor, old_log_probs: Tensor, clip_range: float | Tensor, mask: Tensor | None = None
+) -> Tensor:
+    """The share of probability ratios outside [1 - eps, 1 + eps]."""
+    (new, old), mask = _aligned(mask, log_probs.detach(), old_log_probs.detach())
+    return _mean(((new - old).expm1().abs() > clip_range).to(new.dtype), mask)
+
+
+def standardize(advantages: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Mean 0 and standard deviation 1. A lone sample is left as it is."""
+    (advantages,), mask = _aligned(mask, advantages)
+    if mask is None:
+        if advantages.numel() < 2:
+            return advantages
+        deviation, mean = torch.std_mean(advantages)
+        return (advantages - mean) / (deviation + 1e-8)
+    count = mask.sum()
+    centred = torch.where(mask, advantages - _mean(advantages, mask), 0)
+    deviation = (centred.square().sum() / (count - 1).clamp(min=1)).sqrt()
+    return torch.where(count > 1, centred / (deviation + 1e-8), advantages)
+
+
+def _aligned(mask: Tensor | None, *tensors: Tensor) -> tuple[list[Tensor], Tensor | None]:
+    every = [*tensors] if mask is None else [*tensors, mask]
+    shape = min((tensor.shape for tensor in every), key=len)
+    if any(tensor.shape not in (shape, (*shape, 1)) for tensor in every):
+        raise ValueError(f"shapes differ: {', '.join(str(tuple(each.shape)) for each in every)}")
+    every = [tensor if tensor.shape == shape else tensor.squeeze(-1) for tensor in every]
+    if mask is None:
+        return every, None
+    keep = every.pop().bool()
+    # Inputs are masked, not only the result: a NaN in the padding would still reach the gradient.
+    return [torch.where(keep, tensor, 0) for tensor in every], keep
+
+
+def _mean(terms: Tensor, mask: Tensor | None) -> Tensor:
+    return terms.mean() if mask is None else terms.sum() / mask.sum().clamp(min=1)

@@ -1,0 +1,28 @@
+"""How many cores and how much memory this process may use."""
+
+import os
+from pathlib import Path
+
+from pyacrl import checks
+
+MAX_THREADS = 256
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def thread_count(threads: int | None) -> int:
+    """The setting, or every core in this process's affinity mask."""
+    if threads is None:
+        return min(usable_cores(), MAX_THREADS)
+    return checks.integer("threads", threads, high=MAX_THREADS)
+
+
+def host_memory() -> int:
+    """Bytes of physical memory, or the container's limit if that is lower."""
+    limits = [_CGROUP / "memory.max", _CGROUP / "memory/memory.limit_in_bytes"]
+    texts = [path.read_text().strip() for path in limits if os.access(path, os.R_OK)]
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(int(text) for text in texts if text.isdigit())])

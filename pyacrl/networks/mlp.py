@@ -1,0 +1,71 @@
+"""The default actor and critic."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from pyacrl import checks
+from pyacrl.arrays import HOST
+from pyacrl.spaces import action_layout, observation_layout
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU}
+
+
+class MlpPolicy(nn.Module):
+    """`trunk`, then `actor` and `critic`. The hidden layers are in the trunk if it is shared.
+
+    Returns (logits, values) for Discrete actions and (means, log_std, values) for a Box.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        hidden: Sequence[int] = (64, 64),
+        activation: str = "tanh",
+        shared: bool = False,
+        log_std_init: float = 0.0,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__()
+        actions = action_layout(action_space)
+        widths = [observation_layout(observation_space).width, *hidden]
+        shapes = list(itertools.pairwise(widths))
+        weights = 2 * sum(a * b for a, b in shapes) + widths[-1] * (actions.width + 1)
+        # Training keeps about ten float32 arrays of the network's size.
+        HOST.require_memory(40 * weights, f"a network of {weights:,} weights")
+        nonlinearity = ACTIVATIONS[checks.choice("activation", activation, ACTIVATIONS)]
+
+        def body(wanted: bool) -> list[nn.Module]:
+            layers = [_linear(*shape, math.sqrt(2), generator) for shape in shapes if wanted]
+            return [module for layer in layers for module in (layer, nonlinearity())]
+
+        # A small gain starts the policy close to uniform.
+        self.trunk = nn.Sequential(*body(shared))
+        self.actor = nn.Sequential(
+            *body(not shared), _linear(widths[-1], actions.width, 0.01, generator)
+        )
+        self.critic = nn.Sequential(*body(not shared), _linear(widths[-1], 1, 1.0, generator))
+        initial = torch.full((actions.width,), float(log_std_init))
+        self.log_std = None if actions.choices else nn.Parameter(initial)
+
+    def forward(self, observations: Tensor) -> tuple[Tensor, ...]:
+        features = self.trunk(observations.reshape(len(observations), -1))
+        outputs, values = self.actor(features), self.critic(features).squeeze(-1)
+        return (outputs, values) if self.log_std is None else (outputs, self.log_std, values)
+
+
+def _linear(inputs: int, outputs: int, gain: float, generator: torch.Generator | None) -> nn.Linear:
+    with torch.random.fork_rng(devices=[]):  # its own initialisation would move the global stream
+        layer = nn.Linear(inputs, outputs)
+    # In float64, so that rounding hides how many threads LAPACK used.
+    weight = nn.init.orthogonal_(torch.empty(outputs, inputs, dtype=torch.float64), gain, generator)
+    with torch.no_grad():
+        layer.weight.copy_(weight)
+        layer.bias.zero_()
+    return layer

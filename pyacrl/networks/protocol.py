@@ -1,0 +1,57 @@
+"""Calls any policy module and checks what it returns."""
+
+import contextlib
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pyacrl.networks.distributions import Categorical, Distribution, Gaussian
+from pyacrl.spaces import Layout
+
+
+class Outputs(NamedTuple):
+    actions: Tensor  # logits or means, [batch, width]
+    log_stds: Tensor | None  # broadcasts to that
+    values: Tensor  # [batch]
+
+    def distribution(self) -> Distribution:
+        if self.log_stds is None:
+            return Categorical(self.actions)
+        return Gaussian(self.actions, self.log_stds)
+
+
+def run_policy(policy: nn.Module, features: Tensor, actions: Layout, precision: str) -> Outputs:
+    # No cache of cast weights: a captured graph would keep using it after the weights moved.
+    low_precision = (
+        torch.autocast(features.device.type, torch.bfloat16, cache_enabled=False)
+        if precision == "bf16"
+        else contextlib.nullcontext()
+    )
+    with low_precision:
+        returned = policy(features)
+
+    names = ("logits", "values") if actions.choices else ("means", "log_std", "values")
+    is_sequence = isinstance(returned, tuple | list) and len(returned) == len(names)
+    if not is_sequence or not all(isinstance(each, Tensor) for each in returned):
+        raise TypeError(
+            f"for this action space the policy must return tensors ({', '.join(names)})"
+        )
+    count, width = len(features), actions.width
+    per_action = [(count, width), (count, *actions.feature_shape)]
+    allowed = {
+        "logits": per_action,
+        "means": per_action,
+        "log_std": [(count, width), (width,), (1, width), (1,), ()],
+        "values": [(count,), (count, 1)],
+    }
+    for name, tensor in zip(names, returned, strict=True):
+        if tensor.shape not in allowed[name]:
+            raise ValueError(
+                f"the policy's {name} must have shape {allowed[name][0]}, not {tuple(tensor.shape)}"
+            )
+    return Outputs(
+        returned[0].float().reshape(count, width),
+        None if actions.choices else returned[1].float(),
+        returned[-1].float().reshape(count),
+    )

@@ -1,0 +1,100 @@
+"""Returns and advantages of a rollout."""
+
+import sys
+from typing import Any
+
+from pyacrl import checks, machine, native
+from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, HOST, Array, Gpu, Host, is_tensor, to_numpy
+
+_THREADED_SIZE = 2**16  # below this, asking how many cores there are costs more than they save
+
+
+def gae(
+    rewards: Array,
+    values: Array,
+    last_values: Array,
+    terminated: Array,
+    truncated: Array | None = None,
+    final_values: Array | None = None,
+    gamma: float = 0.99,
+    gae_lambda: float = 0.95,
+    *,
+    out: tuple[Array, Array] | None = None,
+    threads: int | None = None,
+) -> tuple[Array, Array]:
+    """Generalised advantage estimates and their returns (advantages + values).
+
+    Arrays are time-major, [T, N] or [T]; `last_values` is [N], the value after the last row. A flag
+    in row t says that step t ended its episode. A terminated episode has no future; a truncated one
+    goes on with `final_values[t]`, the value of the observation at which it stopped.
+
+    The results are tensors on the inputs' device if `rewards` or `values` is one, else NumPy
+    arrays; float64 if `values` is, else float32. They carry no gradient.
+    """
+    gamma = checks.number("gamma", gamma, high=1)
+    gae_lambda = checks.number("gae_lambda", gae_lambda, high=1)
+    tensor = values if is_tensor(values) else rewards if is_tensor(rewards) else None
+    place = Gpu(tensor.device) if tensor is not None and _has_kernels(tensor) else HOST
+    if not (place.is_gpu and is_tensor(values)):
+        values = to_numpy(values, "values")
+    is_double = values.itemsize == 8 and "float" in str(values.dtype)
+    dtype = FLOAT64 if is_double else FLOAT32
+
+    rewards = place.cast(rewards, dtype, "rewards")
+    shape = tuple(rewards.shape)
+    if len(shape) not in (1, 2):
+        raise ValueError(f"rewards must have shape [T, N] or [T], not {shape}")
+    steps, envs = shape if len(shape) == 2 else (shape[0], 1)
+    values = place.convert(values, dtype, shape, "values")
+    last_values = place.cast(last_values, dtype, "last_values")
+    if last_values.shape not in ((envs,), (1, envs), (envs, 1), () if envs == 1 else None):
+        raise ValueError(f"last_values must have shape {(envs,)}, not {tuple(last_values.shape)}")
+    terminated = place.convert(terminated, BOOL, shape, "terminated")
+    if truncated is not None:
+        truncated = place.convert(truncated, BOOL, shape, "truncated")
+    if final_values is None:
+        if truncated is not None:
+            require_no_truncation(terminated, truncated)
+        truncated = None
+    elif truncated is None:
+        raise ValueError("final_values needs `truncated`, which says where they apply")
+    else:
+        final_values = place.convert(final_values, dtype, shape, "final_values")
+
+    if out is None:
+        results = place.empty(shape, dtype), place.empty(shape, dtype)
+    else:
+        results = _checked_outputs(out, shape, place)
+    threads = 1 if threads is None and steps * envs < _THREADED_SIZE else threads
+    kernel = place.backend.gae64 if is_double else place.backend.gae32
+    inputs = rewards, values, last_values, terminated, truncated, final_values
+    kernel(steps, envs, gamma, gae_lambda, machine.thread_count(threads), *inputs, *results)
+    if out is not None or tensor is None or place.is_gpu:
+        return results
+    advantages, returns = (
+        sys.modules["torch"].from_numpy(each).to(tensor.device) for each in results
+    )
+    return advantages, returns
+
+
+def require_no_truncation(terminated: Array, truncated: Array) -> None:
+    if (truncated.reshape(-1) > terminated.reshape(-1)).any():
+        raise ValueError(
+            "an episode was truncated, so final_values is needed: "
+            "the value of the observation at which it stopped"
+        )
+
+
+def _has_kernels(tensor: Any) -> bool:
+    return bool(tensor.is_cuda) and native.is_built("cuda")
+
+
+def _checked_outputs(out: Any, shape: tuple[int, ...], place: Host) -> tuple[Array, Array]:
+    if not isinstance(out, tuple | list) or len(out) != 2:
+        raise TypeError("out must be a pair of arrays: (advantages, returns)")
+    for array in out:
+        if getattr(array, "shape", None) != shape:
+            raise ValueError(f"each array in out must have shape {shape}, on {place.name}")
+        if getattr(array, "requires_grad", False):
+            raise ValueError("the arrays in out must not require a gradient")
+    return out[0], out[1]

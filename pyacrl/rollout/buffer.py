@@ -1,0 +1,316 @@
+"""Storage for one rollout, with its advantages, minibatches and running normalisation."""
+
+import math
+import secrets
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from pyacrl import checks, machine, native
+from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, INT64, Array, Shape, is_tensor, place_of
+from pyacrl.returns import require_no_truncation
+from pyacrl.spaces import action_layout, observation_layout
+
+if TYPE_CHECKING:
+    import torch
+
+_SCALARS = ("rewards", "values", "log_probs", "final_values", "advantages", "returns")
+_FLAGS = ("terminated", "truncated", "valid")
+
+
+class Batch(NamedTuple):
+    observations: Array
+    actions: Array
+    log_probs: Array
+    values: Array
+    advantages: Array
+    returns: Array
+
+    def to(self, device: "str | torch.device") -> "Batch":
+        """The same as tensors on `device`, with no copy if that is where they are."""
+        import torch
+
+        return Batch(*(torch.as_tensor(array, device=device) for array in self))
+
+
+class RolloutBuffer:
+    """`n_steps` steps of `num_envs` envs, allocated once.
+
+    The cycle is `add` n_steps times, `compute_advantages`, `minibatches`, `clear`. Every field is
+    an attribute of shape [n_steps, num_envs, ...]: the storage itself, as a NumPy array on the CPU
+    or a tensor on a GPU. Observations and rewards are stored raw. Discrete actions count from 0.
+    """
+
+    observations: Array
+    actions: Array
+    rewards: Array
+    values: Array
+    log_probs: Array
+    final_values: Array
+    advantages: Array
+    returns: Array
+    terminated: Array
+    truncated: Array
+    valid: Array
+    last_values: Array
+
+    def __init__(
+        self,
+        n_steps: int,
+        num_envs: int,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        *,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        normalize_observations: bool = False,
+        normalize_rewards: bool = False,
+        seed: int | None = None,
+        device: "str | torch.device" = "cpu",
+        threads: int | None = None,
+    ) -> None:
+        self.n_steps = checks.integer("n_steps", n_steps)
+        self.num_envs = checks.integer("num_envs", num_envs)
+        self.gamma = checks.number("gamma", gamma, high=1)
+        self.gae_lambda = checks.number("gae_lambda", gae_lambda, high=1)
+        self.observation_layout = observed = observation_layout(observation_space)
+        self.action_layout = acted = action_layout(action_space)
+        self.normalizes_observations = (
+            checks.flag("normalize_observations", normalize_observations) and not observed.choices
+        )
+        self.normalizes_rewards = checks.flag("normalize_rewards", normalize_rewards)
+        self.place = place_of(device)
+        self.position = 0
+        self.has_gaps = False  # some step is not valid
+        self._epochs = 0
+        self._is_finished = False
+        self._rows: Array | None = None
+
+        self.arrays = self._allocate()
+        for name in ("observations", "actions", "last_values", *_SCALARS, *_FLAGS):
+            setattr(self, name, self.arrays[name])
+        self.valid[...] = True
+        seed = secrets.randbits(63) if seed is None else checks.integer("seed", seed, 0, 2**63 - 1)
+        self.arrays["key"][0] = seed
+        if self.normalizes_observations:
+            self.arrays["observation_moments"][1 + observed.size :] = 1
+            self.arrays["observation_scale"][:] = 1
+        if self.normalizes_rewards:
+            self.arrays["reward_scale"][0] = 1
+        self.core = self.place.backend.Storage(
+            *(self.n_steps, self.num_envs, observed.choices, observed.start),
+            *(acted.choices, acted.size, machine.thread_count(threads), self.arrays),
+        )
+        self.core.begin()
+
+    def _allocate(self) -> dict[str, Array]:
+        observed, acted = self.observation_layout, self.action_layout
+        grid = (self.n_steps, self.num_envs)
+        plan: dict[str, tuple[Shape, np.dtype[Any]]] = {
+            "observations": ((*grid, *observed.shape), observed.dtype),
+            "actions": ((*grid, *acted.shape), acted.dtype),
+            **dict.fromkeys(_SCALARS, (grid, FLOAT32)),
+            **dict.fromkeys(_FLAGS, (grid, BOOL)),
+            "last_values": ((self.num_envs,), FLOAT32),
+            "carries": ((self.num_envs, 3), FLOAT64),
+            "key": ((1,), INT64),
+            "report": ((len(native.cpu().REPORT),), FLOAT64),
+        }
+        if self.normalizes_observations:
+            plan["observation_moments"] = (1 + 2 * observed.size,), FLOAT64
+            plan["observation_scale"] = (observed.size,), FLOAT64
+        if self.normalizes_rewards:
+            plan["return_moments"] = (3,), FLOAT64
+            plan["reward_scale"] = (1,), FLOAT32
+        self.nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in plan.values())
+        self.place.require_memory(self.nbytes, f"a rollout of {grid[0]:,} steps x {grid[1]:,} envs")
+        checks.integer("n_steps x num_envs", math.prod(grid))
+        return {name: self.place.zeros(shape, dtype) for name, (shape, dtype) in plan.items()}
+
+    @property
+    def full(self) -> bool:
+        return self.position == self.n_steps
+
+    @property
+    def observation_mean(self) -> Array:
+        return self._observation_moments()[0]
+
+    @property
+    def observation_variance(self) -> Array:
+        return self._observation_moments()[1]
+
+    @property
+    def reward_scale(self) -> float:
+        """What rewards are multiplied by before advantages are computed."""
+        return float(self.arrays["reward_scale"][0]) if self.normalizes_rewards else 1.0
+
+    def add(
+        self,
+        observations: Array,
+        actions: Array,
+        rewards: Array,
+        terminated: Array,
+        truncated: Array,
+        values: Array,
+        log_probs: Array,
+        final_values: Array | None = None,
+        valid: Array | None = None,
+    ) -> None:
+        """Stores one step of every env: what it saw, what it did and what came of it.
+
+        `final_values` is needed where an episode was truncated. `valid` is False for steps that
+        are not experience, such as the filler step of next-step autoreset.
+        """
+        if self.full:
+            raise RuntimeError(f"the buffer already holds {self.n_steps} steps: call clear() first")
+        given = {
+            "observations": observations,
+            "actions": actions,
+            "rewards": rewards,
+            "terminated": terminated,
+            "truncated": truncated,
+            "values": values,
+            "log_probs": log_probs,
+            "final_values": final_values,
+            "valid": valid,
+        }
+        optional = ("final_values", "valid")
+        row = [None if x is None and k in optional else self.as_row(k, x) for k, x in given.items()]
+        if final_values is None:
+            if not self.place.is_gpu:
+                require_no_truncation(row[3], row[4])
+            self.final_values[self.position] = math.nan  # so that a GPU flags its use
+        if valid is None and self.has_gaps:
+            self.valid[self.position] = True
+        self.has_gaps |= valid is not None
+        self.core.write(self.position, *row)
+        if not self.place.is_gpu:
+            self.core.audit(self.position, False)
+            self.check()
+        self.position += 1
+
+    def as_row(self, field: str, value: Any) -> Array:
+        """`value` with the dtype, shape and device of one step of `field`."""
+        layout = {"observations": self.observation_layout, "actions": self.action_layout}.get(field)
+        dtype = layout.dtype if layout else BOOL if field in _FLAGS else FLOAT32
+        shape = (self.num_envs, *(layout.shape if layout else ()))
+        return self.place.convert(value, dtype, shape, field)
+
+    def compute_advantages(self, last_values: Array) -> None:
+        """Fills `advantages` and `returns`. `last_values` is the value after the last step."""
+        if not self.full or self._is_finished:
+            held = "advantages already" if self.full else f"{self.position} of {self.n_steps} steps"
+            raise RuntimeError(f"cannot compute advantages: the buffer holds {held}")
+        self.last_values[:] = self.as_row("last_values", last_values).reshape(-1)
+        self.finish()
+        if not self.place.is_capturing():
+            try:
+                self.check()
+            except ValueError:
+                self._is_finished = False
+                raise
+
+    def finish(self) -> None:
+        """`compute_advantages` for a rollout written in place, leaving faults to `check`."""
+        self.core.finish(self.gamma, self.gae_lambda)
+        self.position, self._is_finished = self.n_steps, True
+        self._rows = None
+
+    def rewind(self) -> None:
+        """Makes the next epoch this rollout's first again."""
+        self._epochs = 0
+
+    def valid_rows(self) -> Array | None:
+        """The flat indices of the samples to learn from, or None for all of them."""
+        if self.has_gaps and self._rows is None:
+            found = self.valid.reshape(-1).nonzero()
+            self._rows = found.reshape(-1) if is_tensor(found) else found[0]
+        return self._rows
+
+    def minibatches(
+        self, batch_size: int | None = None, *, encode: bool = False
+    ) -> Iterator[Batch]:
+        """One epoch: every valid sample once, freshly shuffled, the last minibatch maybe short.
+
+        A minibatch that takes everything is in stored order. Observations come as `encode` gives
+        them if that is asked for or if they are normalised, and otherwise as stored.
+        """
+        if not self._is_finished:
+            raise RuntimeError("call compute_advantages() before minibatches()")
+        rows = self.valid_rows()
+        count = self.n_steps * self.num_envs if rows is None else len(rows)
+        size = max(count, 1) if batch_size is None else checks.integer("batch_size", batch_size)
+        epoch = self._epochs if size < count else -1
+        self._epochs += 1
+        encode = encode or self.normalizes_observations
+        return (
+            self._gather(rows, epoch, begin, min(size, count - begin), encode)
+            for begin in range(0, count, size)
+        )
+
+    def encode(self, observations: Array) -> Array:
+        """A batch of observations as a network sees them: float32, one-hot or normalised."""
+        layout = self.observation_layout
+        stored = self.place.cast(observations, layout.dtype, "observations")
+        if stored.ndim == 0 or stored.shape[1:] != layout.shape:
+            wanted = ", ".join(map(str, ("batch", *layout.shape)))
+            raise ValueError(f"observations must have shape ({wanted}), not {tuple(stored.shape)}")
+        features = self.place.empty((len(stored), *layout.feature_shape), FLOAT32)
+        self.core.encode(stored, features)
+        return features
+
+    def clear(self) -> None:
+        """Empties the buffer. A finished rollout's observations first join the running statistics.
+
+        So those statistics hold still from a rollout's first step to its last minibatch, and the
+        policy being updated sees the very inputs that it acted on.
+        """
+        if self._is_finished and self.normalizes_observations:
+            self.core.absorb_observations()
+        self.discard()
+
+    def discard(self) -> None:
+        """`clear`, leaving the observation statistics as they are."""
+        self.core.begin()
+        if self.has_gaps:
+            self.valid[...] = True
+        self.position = self._epochs = 0
+        self.has_gaps = self._is_finished = False
+        self._rows = None
+
+    def check(self) -> None:
+        """Raises for the first bad number that a kernel has flagged. On a GPU this waits for it."""
+        report = self.arrays["report"]
+        code = float(report[0])
+        if code == math.inf:
+            return
+        report[0] = math.inf
+        sample, field = native.decode_fault(code)
+        if field == "gradient":
+            raise ValueError("the gradient is not finite, so that step was not taken")
+        step, env = divmod(sample, self.num_envs)
+        layout = {"observation": self.observation_layout, "action": self.action_layout}.get(field)
+        problem = "out of range" if layout and layout.choices else "not finite in float32"
+        if field == "final_value":
+            problem = "missing or not finite, though its episode was truncated"
+        raise ValueError(f"the {field} of env {env} at step {step} of the rollout is {problem}")
+
+    def _gather(self, rows: Array | None, epoch: int, begin: int, size: int, encode: bool) -> Batch:
+        observed, acted, empty = self.observation_layout, self.action_layout, self.place.empty
+        shape, dtype = (
+            (observed.feature_shape, FLOAT32) if encode else (observed.shape, observed.dtype)
+        )
+        batch = Batch(
+            empty((size, *shape), dtype),
+            empty((size, *acted.shape), acted.dtype),
+            *(empty(size, FLOAT32) for _ in range(4)),
+        )
+        self.core.gather(rows, epoch, begin, size, encode, *batch)
+        return batch
+
+    def _observation_moments(self) -> Array:
+        if not self.normalizes_observations:
+            raise AttributeError("this buffer does not normalise observations")
+        return self.arrays["observation_moments"][1:].reshape(2, *self.observation_layout.shape)

@@ -1,0 +1,19 @@
+"""Fills a buffer with one rollout."""
+
+from pyacrl.rollout.actors import Actor, FusedActor
+from pyacrl.rollout.buffer import RolloutBuffer
+from pyacrl.rollout.sources import NativeSource, Source
+
+
+def collect(actor: Actor, source: Source, buffer: RolloutBuffer) -> None:
+    actor.prepare()
+    if isinstance(actor, FusedActor) and isinstance(source, NativeSource):
+        actor.mlp.collect(source.envs.core, source.observations, source.final_observations)
+        return
+    for t in range(buffer.n_steps):
+        buffer.core.write(t, source.observations)
+        actor.act(t)
+        final = source.step(t)
+        if final is not None:  # a time limit is no ending, so the critic prices what was cut off
+            actor.values(final, buffer.final_values[t], needed=buffer.truncated[t])
+    actor.values(source.observations, buffer.last_values)

@@ -1,0 +1,173 @@
+"""Runs an agent's iterations by the fastest means that computes what its code says."""
+
+import logging
+import math
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from pyacrl.rollout.actors import Actor, FusedActor, TorchActor
+from pyacrl.rollout.collector import collect
+from pyacrl.rollout.sources import NativeSource, Source
+from pyacrl.training import fusion, graphs
+from pyacrl.training.optimizer import Optimizer
+
+if TYPE_CHECKING:
+    from pyacrl.training.agent import Agent
+
+# The methods that the fused update stands in for.
+_DEFINITION = ("loss", "update", "forward", "minibatches")
+
+
+class Engine:
+    optimizer: Optimizer
+    actor: Actor
+    unfused_because: str | None = None
+
+    def __init__(self, agent: "Agent[Any]", source: Source) -> None:
+        # Weak, so that dropping an agent frees its memory at once.
+        self._agent: Agent[Any] = weakref.proxy(agent)
+        self._source = source
+        self._fingerprint: list[Any] = []
+        self._graphs: dict[str, graphs.Graphed | None] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Chooses afresh if the module changed: users may add a hook or swap a layer at will."""
+        agent = self._agent
+        marks = fusion.fingerprint(agent.policy)
+        marks += [
+            getattr(method := getattr(agent, name), "__func__", method) for name in _DEFINITION
+        ]
+        if marks != self._fingerprint:
+            self._bind_optimizer()
+            self._choose()
+            self._graphs.clear()
+            self._fingerprint = marks
+
+    def ready_actor(self) -> Actor:
+        self.refresh()
+        self.actor.prepare()
+        return self.actor
+
+    def captured(self) -> list[str]:
+        """The parts that are replayed as CUDA graphs."""
+        return [name for name, graph in self._graphs.items() if graph and graph.is_captured]
+
+    def iterate(self, learning_rate: float, clip_range: float) -> None:
+        """One rollout and one update. On a GPU this only queues them."""
+        agent, schedule = self._agent, self.optimizer.schedule
+        buffer = agent.buffer
+        if buffer.place.is_gpu:  # assigning a number would copy it over and wait
+            schedule[0].fill_(learning_rate)
+            schedule[1].fill_(clip_range)
+        else:
+            schedule[0], schedule[1] = learning_rate, clip_range
+        buffer.discard()
+        self._run("rollout", self._collect)
+        buffer.finish()
+        if not buffer.place.is_gpu:
+            buffer.check()
+        self._run("update", self._update)
+        if buffer.normalizes_observations:
+            buffer.core.absorb_observations()
+
+    def _collect(self) -> None:
+        collect(self.actor, self._source, self._agent.buffer)
+
+    def _update(self) -> None:
+        agent = self._agent
+        rows = agent.buffer.valid_rows()
+        if rows is not None and len(rows) == 0:
+            return
+        if self.unfused_because is None:
+            assert isinstance(self.actor, FusedActor)
+            self.actor.mlp.update(self.optimizer.native_settings, rows, *self._fused_update)
+        else:
+            agent.buffer.rewind()
+            agent.policy.train()
+            agent.update()
+
+    def _bind_optimizer(self) -> None:
+        agent = self._agent
+        parameters = list(agent.policy.parameters())
+        if not any(parameter.requires_grad for parameter in parameters) and not self._fingerprint:
+            raise ValueError("the policy has no parameters to train")
+        for name, parameter in agent.policy.named_parameters():
+            if parameter.dtype != torch.float32 or parameter.device != agent.device:
+                raise ValueError(
+                    f"the policy's {name} must be float32 on {agent.device}, "
+                    f"not {parameter.dtype} on {parameter.device}"
+                )
+        if self._fingerprint:
+            if list(map(id, parameters)) == list(map(id, self.optimizer.parameters)):
+                return
+            agent.say("the policy has new parameters, so the optimiser starts afresh")
+        self.optimizer = Optimizer(parameters, agent.config, agent.buffer)
+
+    def _choose(self) -> None:
+        agent, config = self._agent, self._agent.config
+        actor: Actor = TorchActor(agent.policy, agent.buffer, agent.device, config.precision)
+        reason = None
+        try:
+            if config.engine == "torch":
+                raise fusion.Unfusable("engine='torch' was asked for")
+            actor = fusion.fuse(
+                agent.policy, self.optimizer, agent.buffer, config.precision != "float32"
+            )
+            self._require_stock_update()
+            fusion.require_plain_gradients(agent.policy)
+            self._fused_update = agent.fused_update()
+        except fusion.Unfusable as obstacle:
+            if config.engine == "fused":
+                raise ValueError(f"the fused engine cannot be used: {obstacle}") from None
+            reason = str(obstacle)
+        self.actor, self.unfused_because = actor, reason
+        if reason is None:
+            agent.say("engine fused")
+        else:
+            rollout = "; rollouts stay fused" if isinstance(actor, FusedActor) else ""
+            agent.say(f"engine torch: {reason}{rollout}")
+
+    def _require_stock_update(self) -> None:
+        agent = self._agent
+        algorithm = next(each for each in agent.__class__.__mro__ if "fused_update" in vars(each))
+        for name in _DEFINITION:
+            if getattr(getattr(agent, name), "__func__", None) is not getattr(algorithm, name):
+                raise fusion.Unfusable(f"{name}() is overridden")
+
+    def _run(self, part: str, work: Callable[[], None]) -> None:
+        if part not in self._graphs:
+            self._graphs[part] = self._graph(part, work)
+        (self._graphs[part] or work)()
+
+    def _graph(self, part: str, work: Callable[[], None]) -> graphs.Graphed | None:
+        agent, config = self._agent, self._agent.config
+        if not (agent.buffer.place.is_gpu and config.cuda_graphs):
+            return None
+
+        def give_up(reason: str, level: int = logging.WARNING) -> None:
+            agent.say(f"the {part} runs without a CUDA graph: {reason}", level)
+
+        if part == "rollout":
+            is_fused, rounds = isinstance(self.actor, FusedActor), config.n_steps
+        else:
+            batches = math.ceil(config.n_steps * config.num_envs / config.samples_per_step())
+            is_fused, rounds = (
+                self.unfused_because is None,
+                batches * getattr(config, "n_epochs", 1),
+            )
+        if not isinstance(self._source, NativeSource) and (
+            part == "rollout" or self._source.has_gaps
+        ):
+            give_up("the envs are stepped from Python", logging.INFO)
+        elif rounds > graphs.MAX_GRAPH_ROUNDS:
+            give_up(f"it has more than {graphs.MAX_GRAPH_ROUNDS} rounds", logging.INFO)
+        elif obstacle := None if is_fused else graphs.hook_obstacle(agent.policy):
+            give_up(obstacle)
+        else:
+            owners = () if is_fused else (agent.policy, agent)
+            return graphs.Graphed(work, lambda: graphs.python_state(*owners), give_up)
+        return None

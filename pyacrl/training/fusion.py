@@ -1,0 +1,125 @@
+"""Decides whether the fused engine computes what a module would, and binds it to that module."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules import module as module_internals
+
+from pyacrl.networks.mlp import MlpPolicy
+from pyacrl.rollout.actors import FusedActor
+from pyacrl.rollout.buffer import RolloutBuffer
+from pyacrl.training.optimizer import Optimizer
+
+
+class Unfusable(Exception):
+    """Its message is the reason."""
+
+
+class FusedUpdate(NamedTuple):
+    """An algorithm's update, as settings of the fused engine's one loss."""
+
+    epochs: int
+    batch_size: int
+    kl_limit: float = math.inf
+    use_ratio: bool = False
+    normalize_advantage: bool = False
+    clip_range_vf: float = math.inf
+    ent_coef: float = 0.0
+    vf_coef: float = 0.5
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(module_internals._has_any_global_hook())
+
+
+def fingerprint(policy: nn.Module) -> list[Any]:
+    """Changes whenever a fused binding or a captured graph of `policy` may have gone stale."""
+    marks: list[Any] = [has_global_hooks()]
+    pending: list[Any] = [policy]
+    while pending:  # by hand: modules() and parameters() would cost more than a small predict()
+        module = pending.pop()
+        if module is None:
+            continue
+        pending += module._modules.values()
+        marks += (module, has_hooks(module), "forward" in module.__dict__)
+        for p in module._parameters.values():
+            if p is not None:
+                hooked = bool(p._backward_hooks or p._post_accumulate_grad_hooks)
+                marks += (id(p), p.data_ptr(), p.requires_grad, hooked)
+    return marks
+
+
+def require_plain_gradients(policy: nn.Module) -> None:
+    for name, parameter in policy.named_parameters():
+        if not parameter.requires_grad:
+            raise Unfusable(f"{name} is frozen")
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise Unfusable(f"{name} has a gradient hook")
+
+
+def fuse(policy: nn.Module, optimizer: Optimizer, buffer: RolloutBuffer, tf32: bool) -> FusedActor:
+    if type(policy) is not MlpPolicy:
+        raise Unfusable(f"the policy is a {type(policy).__name__}, not a plain MlpPolicy")
+    if has_global_hooks():
+        raise Unfusable("a global module hook is registered")
+    for name, module in policy.named_modules():
+        if has_hooks(module) or "forward" in vars(module):
+            raise Unfusable(f"{name or 'the policy'} has a hook or a replaced forward")
+    if str(optimizer.gradient.device) != buffer.place.name:
+        raise Unfusable(f"it has no kernels for {optimizer.gradient.device}")
+
+    views, activations = optimizer.native_views(), set[type]()
+
+    def take(parameter: Any, *shape: int) -> tuple[torch.Tensor, ...]:
+        if type(parameter) is not nn.Parameter or parameter not in views:
+            raise Unfusable("a layer has no bias, or shares or computes its weights")
+        if parameter.shape != shape or not parameter.is_contiguous():
+            raise Unfusable(f"a parameter of shape {tuple(parameter.shape)} does not fit its place")
+        return views.pop(parameter)
+
+    def layers(stack: nn.Module, inputs: int, outputs: int | None) -> tuple[list[Any], int]:
+        """Linear layers, each followed by an activation unless it is the head of `outputs`."""
+        if type(stack) is not nn.Sequential or len(stack) % 2 != (outputs is not None):
+            raise Unfusable("its layers are not Linear and activation in turn")
+        found = []
+        layer: Any
+        for i, layer in enumerate(stack):
+            if type(layer) not in ((nn.Tanh, nn.ReLU) if i % 2 else (nn.Linear,)):
+                raise Unfusable(f"it does not know a {type(layer).__name__} in that position")
+            if i % 2:
+                activations.add(type(layer))
+                continue
+            width = outputs if outputs and i == len(stack) - 1 else len(layer.weight)
+            found.append((take(layer.weight, width, inputs), take(layer.bias, width)))
+            inputs = width
+        return found, inputs
+
+    actions = buffer.action_layout
+    trunk, features = layers(policy.trunk, buffer.observation_layout.width, None)
+    *actor, policy_head = layers(policy.actor, features, actions.width)[0]
+    *critic, value_head = layers(policy.critic, features, 1)[0]
+    log_std = None if actions.choices else take(policy.log_std, actions.width)
+    if trunk and (actor or critic):
+        raise Unfusable("it has hidden layers both in and after a shared trunk")
+    if len(activations) > 1:
+        raise Unfusable("it mixes activations")
+    if trunk:
+        towers = [(trunk, policy_head, value_head, log_std)]
+    else:
+        towers = [(actor, policy_head, None, log_std), (critic, None, value_head, None)]
+    try:
+        mlp = buffer.place.backend.Mlp(buffer.core, towers, nn.ReLU in activations, tf32)
+    except ValueError as error:
+        raise Unfusable(str(error)) from None
+    return FusedActor(mlp, policy.log_std, buffer)

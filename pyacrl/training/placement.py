@@ -1,0 +1,47 @@
+"""Which device a run uses, and the process-wide torch settings that it needs meanwhile."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from pyacrl import machine, native
+from pyacrl.arrays import parse_device
+from pyacrl.config import Config
+
+# Weights times samples in one gradient step, per CPU thread, from which a GPU is faster.
+_GPU_WORK_PER_THREAD = 2**21
+
+
+def choose_device(config: Config, weights: int, pinned: str | None) -> tuple[torch.device, str]:
+    """The device and the reason. `pinned` is a GPU that the envs or the module are already on."""
+    if config.device != "auto":
+        return parse_device(config.device), "as asked"
+    if pinned is not None:
+        return parse_device(pinned), "the env or the policy is there already"
+    threads = min(machine.thread_count(config.threads), 8)
+    if weights * config.samples_per_step() < _GPU_WORK_PER_THREAD * threads:
+        return torch.device("cpu"), "minibatches this small run faster there than on a GPU"
+    if not torch.cuda.is_available():
+        return torch.device("cpu"), "no GPU is available"
+    return parse_device("cuda"), "the minibatches are large enough to gain from it"
+
+
+def storage_device(device: torch.device) -> str:
+    """Rollouts stay beside the network wherever there are kernels for that."""
+    return str(device) if device.type == "cuda" and native.is_built("cuda") else "cpu"
+
+
+@contextlib.contextmanager
+def torch_settings(config: Config, device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(torch.enable_grad())
+        if config.threads is not None:
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(config.threads)
+        if device.type == "cuda":
+            undo.enter_context(torch.cuda.device(device))
+            matmul = torch.backends.cuda.matmul
+            undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "ieee" if config.precision == "float32" else "tf32"
+        yield

@@ -1,0 +1,107 @@
+"""A2C's and PPO's update in float64, from torch's own distributions and optimisers."""
+
+import copy
+
+import gymnasium
+import numpy as np
+import torch
+from torch.distributions import Categorical, Independent, Normal
+
+
+class NoiseEnv(gymnasium.Env):
+    """Random observations and rewards in any spaces, with both kinds of ending."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def _observe(self):
+        space = self.observation_space
+        if isinstance(space, gymnasium.spaces.Discrete):
+            return space.start + self.np_random.integers(space.n)
+        return self.np_random.uniform(space.low, space.high).astype(space.dtype)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        terminated, truncated = self.np_random.random(2) < 0.1
+        return self._observe(), self.np_random.normal(), bool(terminated), bool(truncated), {}
+
+
+def flat_weights(policy):
+    return torch.cat([parameter.detach().cpu().reshape(-1) for parameter in policy.parameters()])
+
+
+def relative_error(found, expected):
+    found, expected = (torch.as_tensor(x).detach().cpu().double() for x in (found, expected))
+    return float((found - expected).norm() / expected.norm())
+
+
+def distribution_and_values(policy, features):
+    *outputs, values = policy(features)
+    if len(outputs) == 1:
+        return Categorical(logits=outputs[0]), values
+    return Independent(Normal(outputs[0], outputs[1].exp()), 1), values
+
+
+class ReferenceLearner:
+    def __init__(self, agent):
+        self.config = config = agent.config
+        self.is_ppo = agent.name == "ppo"
+        self.policy = copy.deepcopy(agent.policy).cpu().double()
+        kind = torch.optim.Adam if config.optimizer == "adam" else torch.optim.RMSprop
+        self.optimizer = kind(
+            self.policy.parameters(), config.learning_rate, eps=config.optimizer_eps
+        )
+
+    def loss(self, batch, clip_range):
+        config = self.config
+        features, actions, old_log_probs, old_values, advantages, returns = (
+            tensor.double() if tensor.is_floating_point() else tensor for tensor in batch.to("cpu")
+        )
+        distribution, values = distribution_and_values(self.policy, features)
+        shape = distribution.batch_shape + distribution.event_shape
+        log_probs = distribution.log_prob(actions.reshape(shape))
+        if config.normalize_advantage and len(advantages) > 1:
+            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        ratios = (log_probs - old_log_probs).exp()
+        gains = log_probs * advantages
+        if self.is_ppo:
+            gains = torch.min(
+                ratios * advantages, ratios.clamp(1 - clip_range, 1 + clip_range) * advantages
+            )
+            if limit := config.clip_range_vf:
+                values = old_values + (values - old_values).clamp(-limit, limit)
+        terms = {
+            "policy_loss": -gains.mean(),
+            "value_loss": ((returns - values) ** 2).mean(),
+            "entropy": distribution.entropy().mean(),
+            "approx_kl": (ratios - 1 - ratios.log()).mean(),
+            "clip_fraction": ((ratios - 1).abs() > clip_range).double().mean(),
+        }
+        total = (
+            terms["policy_loss"]
+            + config.vf_coef * terms["value_loss"]
+            - config.ent_coef * terms["entropy"]
+        )
+        return total, {name: term.item() for name, term in terms.items()}
+
+    def update(self, batches, learning_rate, clip_range):
+        """Returns the mean of each metric. `gradient` is left as the last minibatch's."""
+        self.optimizer.param_groups[0]["lr"] = learning_rate
+        seen, norms = [], []
+        for batch in batches:
+            total, terms = self.loss(batch, clip_range)
+            seen.append(terms)
+            if terms["approx_kl"] > 1.5 * (getattr(self.config, "target_kl", None) or np.inf):
+                break
+            self.optimizer.zero_grad()
+            total.backward()
+            self.gradient = torch.cat([p.grad.reshape(-1) for p in self.policy.parameters()])
+            limit = self.config.max_grad_norm or np.inf
+            norms.append(float(torch.nn.utils.clip_grad_norm_(self.policy.parameters(), limit)))
+            self.optimizer.step()
+        means = {name: np.mean([terms[name] for terms in seen]) for name in seen[0]}
+        return means | {"grad_norm": np.mean(norms), "updates": len(norms)}
