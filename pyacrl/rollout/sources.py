@@ -26,6 +26,8 @@ def to_env_actions(actions: np.ndarray[Any, Any], space: spaces.Space[Any]) -> A
 class NativeSource:
     """Native envs on the buffer's own device. They reset in the same step, whatever their mode."""
 
+    has_gaps = False
+
     def __init__(self, envs: NativeVectorEnv, buffer: RolloutBuffer) -> None:
         self.envs, self._buffer = envs, buffer
         layout = buffer.observation_layout

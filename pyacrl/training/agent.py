@@ -43,6 +43,7 @@ class Agent(Generic[ConfigType]):
     """An algorithm is a subclass with a `loss`, an `update` and that update's fused settings."""
 
     name: ClassVar[str]
+    is_capturable: ClassVar[bool] = True  # the update never asks the host what to do next
 
     def __init__(self, env: EnvLike, *, policy: nn.Module | None = None, **settings: Any) -> None:
         config = self._resolve(env, policy, settings)

@@ -1,9 +1,6 @@
 """Runs an agent's iterations by the fastest means that computes what its code says."""
 
-import logging
-import math
 import weakref
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +8,8 @@ import torch
 from pyacrl.rollout.actors import Actor, FusedActor, TorchActor
 from pyacrl.rollout.collector import collect
 from pyacrl.rollout.sources import NativeSource, Source
-from pyacrl.training import fusion, graphs
+from pyacrl.training import fusion
+from pyacrl.training.graphs import Graphs
 from pyacrl.training.optimizer import Optimizer
 
 if TYPE_CHECKING:
@@ -24,14 +22,14 @@ _DEFINITION = ("loss", "update", "forward", "minibatches")
 class Engine:
     optimizer: Optimizer
     actor: Actor
+    graphs: Graphs
     unfused_because: str | None = None
 
     def __init__(self, agent: "Agent[Any]", source: Source) -> None:
         # Weak, so that dropping an agent frees its memory at once.
         self._agent: Agent[Any] = weakref.proxy(agent)
-        self._source = source
+        self.source = source
         self._fingerprint: list[Any] = []
-        self._graphs: dict[str, graphs.Graphed | None] = {}
         self.refresh()
 
     def refresh(self) -> None:
@@ -44,17 +42,13 @@ class Engine:
         if marks != self._fingerprint:
             self._bind_optimizer()
             self._choose()
-            self._graphs.clear()
+            self.graphs = Graphs(agent)
             self._fingerprint = marks
 
     def ready_actor(self) -> Actor:
         self.refresh()
         self.actor.prepare()
         return self.actor
-
-    def captured(self) -> list[str]:
-        """The parts that are replayed as CUDA graphs."""
-        return [name for name, graph in self._graphs.items() if graph and graph.is_captured]
 
     def iterate(self, learning_rate: float, clip_range: float) -> None:
         """One rollout and one update. On a GPU this only queues them."""
@@ -66,16 +60,18 @@ class Engine:
         else:
             schedule[0], schedule[1] = learning_rate, clip_range
         buffer.discard()
-        self._run("rollout", self._collect)
+        is_native = isinstance(self.source, NativeSource)
+        self.graphs.run("rollout", self._collect, isinstance(self.actor, FusedActor), is_native)
         buffer.finish()
         if not buffer.place.is_gpu:
             buffer.check()
-        self._run("update", self._update)
+        has_fixed_shape = agent.is_capturable and not self.source.has_gaps
+        self.graphs.run("update", self._update, self.unfused_because is None, has_fixed_shape)
         if buffer.normalizes_observations:
             buffer.core.absorb_observations()
 
     def _collect(self) -> None:
-        collect(self.actor, self._source, self._agent.buffer)
+        collect(self.actor, self.source, self._agent.buffer)
 
     def _update(self) -> None:
         agent = self._agent
@@ -137,37 +133,3 @@ class Engine:
         for name in _DEFINITION:
             if getattr(getattr(agent, name), "__func__", None) is not getattr(algorithm, name):
                 raise fusion.Unfusable(f"{name}() is overridden")
-
-    def _run(self, part: str, work: Callable[[], None]) -> None:
-        if part not in self._graphs:
-            self._graphs[part] = self._graph(part, work)
-        (self._graphs[part] or work)()
-
-    def _graph(self, part: str, work: Callable[[], None]) -> graphs.Graphed | None:
-        agent, config = self._agent, self._agent.config
-        if not (agent.buffer.place.is_gpu and config.cuda_graphs):
-            return None
-
-        def give_up(reason: str, level: int = logging.WARNING) -> None:
-            agent.say(f"the {part} runs without a CUDA graph: {reason}", level)
-
-        if part == "rollout":
-            is_fused, rounds = isinstance(self.actor, FusedActor), config.n_steps
-        else:
-            batches = math.ceil(config.n_steps * config.num_envs / config.samples_per_step())
-            is_fused, rounds = (
-                self.unfused_because is None,
-                batches * getattr(config, "n_epochs", 1),
-            )
-        if not isinstance(self._source, NativeSource) and (
-            part == "rollout" or self._source.has_gaps
-        ):
-            give_up("the envs are stepped from Python", logging.INFO)
-        elif rounds > graphs.MAX_GRAPH_ROUNDS:
-            give_up(f"it has more than {graphs.MAX_GRAPH_ROUNDS} rounds", logging.INFO)
-        elif obstacle := None if is_fused else graphs.hook_obstacle(agent.policy):
-            give_up(obstacle)
-        else:
-            owners = () if is_fused else (agent.policy, agent)
-            return graphs.Graphed(work, lambda: graphs.python_state(*owners), give_up)
-        return None
