@@ -1,0 +1,43 @@
+"""Trains CartPole and Pendulum on a GPU in each engine and precision, and checks the scores."""
+
+import statistics
+import sys
+import time
+from typing import Any
+
+import pyacrl
+
+SEEDS = 3
+SHAPE: dict[str, Any] = {"num_envs": 1024, "n_steps": 32, "batch_size": 4096, "n_epochs": 4}
+TASKS: dict[str, tuple[float, dict[str, Any]]] = {
+    "CartPole-v1": (475, {"total_steps": 1_500_000, "learning_rate": 2e-3, "gamma": 0.99}),
+    "Pendulum-v1": (-200, {"total_steps": 3_000_000, "learning_rate": 3e-3, "gamma": 0.95}),
+}
+VARIANTS = [("fused", "float32"), ("fused", "tf32"), ("torch", "float32"), ("torch", "bf16")]
+
+
+def main(device: str = "cuda") -> int:
+    missed = 0
+    for env, (goal, tuned) in TASKS.items():
+        for engine, precision in VARIANTS:
+            settings = SHAPE | tuned | {"engine": engine, "precision": precision, "device": device}
+            scores, seconds = [], []
+            for seed in range(SEEDS if engine == "fused" else 1):
+                agent = pyacrl.PPO(
+                    env, seed=seed, normalize=True, learning_rate_schedule="linear", **settings
+                )
+                start = time.perf_counter()
+                agent.learn()
+                seconds.append(time.perf_counter() - start)
+                scores.append(agent.evaluate().mean)
+            score = statistics.median(scores)
+            missed += score < goal
+            print(
+                f"{env} {engine} {precision}: return {score:.1f} (goal {goal}) after "
+                f"{agent.num_timesteps:,} steps in {statistics.median(seconds):.2f} s"
+            )
+    return min(missed, 1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,76 @@
+"""The GPU code path on meta tensors, which hold no data: any read by the host raises."""
+
+import pytest
+import torch
+
+import pyacrl
+from pyacrl import arrays, native
+from pyacrl.training import placement
+
+META = torch.device("meta")
+
+
+class Kernels:
+    """Stands in for the CUDA module. Computes nothing, and notes what it is given."""
+
+    def __init__(self, calls, name=""):
+        self._calls, self._name = calls, name
+
+    def __getattr__(self, name):
+        return Kernels(self._calls, name)
+
+    def __call__(self, *arguments):
+        self._calls.append((self._name, torch.utils._pytree.tree_leaves(arguments)))
+        return self
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    calls = []
+    place = arrays.Gpu(META)
+    monkeypatch.setattr(native, "cuda", lambda: Kernels(calls))
+    monkeypatch.setattr(placement, "parse_device", torch.device)
+    monkeypatch.setattr(placement, "storage_device", str)
+    for module in ("pyacrl.rollout.buffer", "pyacrl.envs.vector"):
+        monkeypatch.setattr(
+            f"{module}.place_of", lambda name: arrays.HOST if name == "cpu" else place
+        )
+    return calls
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [("A2C", {}), ("PPO", {"batch_size": 8, "n_epochs": 2, "target_kl": 0.01, "clip_range_vf": 1})],
+)
+def test_an_iteration_keeps_to_the_device_and_never_reads_it(
+    env, algorithm, settings, engine, kernel_calls
+):
+    agent = getattr(pyacrl, algorithm)(
+        env,
+        num_envs=4,
+        n_steps=5,
+        normalize=True,
+        engine=engine,
+        device="meta",
+        cuda_graphs=False,
+        **settings,
+    )
+    with pytest.raises(NotImplementedError, match="meta tensor") as first_read:
+        agent.learn(1)
+    assert '["report"].tolist()' in str(first_read.traceback[-1].statement)
+
+    called = {name for name, _ in kernel_calls}
+    own = {"collect", "update"} if engine == "fused" else {"sample", "step", "gather", "plan_step"}
+    assert own | {"finish", "absorb_observations"} <= called
+    given = [x for _, arguments in kernel_calls for x in arguments if "shape" in dir(x)]
+    assert all(x.device == META and x.is_contiguous() for x in given)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a card")
+def test_asking_for_a_missing_card_is_a_clear_error():
+    for make in (pyacrl.make_vec, pyacrl.PPO):
+        with pytest.raises(RuntimeError, match=r"'cuda' is not available: .*(GPU|CPU-only)"):
+            make("CartPole-v1", device="cuda")
+    large = pyacrl.PPO("CartPole-v1", num_envs=4096, n_steps=8, batch_size=32768)
+    assert (large.device.type, large.device_reason) == ("cpu", "no GPU is available")
