@@ -6,13 +6,42 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pyacrl.algorithms.a2c import A2C
+    from pyacrl.algorithms.a3c import A3C
+    from pyacrl.algorithms.npg import NPG
     from pyacrl.algorithms.ppo import PPO
+    from pyacrl.algorithms.reinforce import REINFORCE
+    from pyacrl.algorithms.trpo import TRPO
+    from pyacrl.algorithms.vpg import VPG
     from pyacrl.envs import make_vec
     from pyacrl.networks.mlp import MlpPolicy
-    from pyacrl.returns import gae
+    from pyacrl.returns import (
+        gae,
+        monte_carlo_advantage,
+        n_step_advantage,
+        reward_to_go,
+        td_error,
+        total_return,
+    )
     from pyacrl.rollout.buffer import RolloutBuffer
 
-__all__ = ["A2C", "PPO", "MlpPolicy", "RolloutBuffer", "gae", "make_vec"]
+__all__ = [
+    "A2C",
+    "A3C",
+    "NPG",
+    "PPO",
+    "REINFORCE",
+    "TRPO",
+    "VPG",
+    "MlpPolicy",
+    "RolloutBuffer",
+    "gae",
+    "make_vec",
+    "monte_carlo_advantage",
+    "n_step_advantage",
+    "reward_to_go",
+    "td_error",
+    "total_return",
+]
 
 # Run from a checkout, this folder hides the installed one, which holds the compiled modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -20,10 +49,20 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 # Imported on use, so that envs, GAE and storage never wait for torch.
 _HOMES = {
     "A2C": "algorithms.a2c",
+    "A3C": "algorithms.a3c",
+    "NPG": "algorithms.npg",
+    "REINFORCE": "algorithms.reinforce",
+    "TRPO": "algorithms.trpo",
+    "VPG": "algorithms.vpg",
     "PPO": "algorithms.ppo",
     "MlpPolicy": "networks.mlp",
     "RolloutBuffer": "rollout.buffer",
     "gae": "returns",
+    "monte_carlo_advantage": "returns",
+    "n_step_advantage": "returns",
+    "reward_to_go": "returns",
+    "td_error": "returns",
+    "total_return": "returns",
     "make_vec": "envs",
 }
 

@@ -6,7 +6,7 @@ import types
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pyacrl import checks
 
@@ -22,6 +22,8 @@ _RANGES: dict[str, tuple[Any, Any]] = {
     "clip_range": (1e-30, math.inf),
     "clip_range_vf": (1e-30, math.inf),
     "target_kl": (1e-30, math.inf),
+    "line_search_shrinking_factor": (1e-3, 0.999),
+    "num_workers": (1, 1024),
     "total_steps": (1, 2**63 - 1),
     "seed": (0, 2**64 - 1),
     "verbose": (0, 2),
@@ -32,6 +34,8 @@ _RANGES: dict[str, tuple[Any, Any]] = {
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """Settings that every algorithm has."""
+
+    has_critic: ClassVar[bool] = False
 
     total_steps: int = 100_000
     """The run's budget of env steps. Schedules run over it, and learn() trains up to it."""
@@ -45,14 +49,6 @@ class Config:
     """How the learning rate falls to zero over total_steps."""
     gamma: float = 0.99
     """The discount."""
-    gae_lambda: float = 0.95
-    """0 trusts the critic after one step; 1 uses the rewards alone."""
-    ent_coef: float = 0.0
-    """Weight of the entropy bonus."""
-    vf_coef: float = 0.5
-    """Weight of the critic's squared error."""
-    max_grad_norm: float | None = 0.5
-    """Longer gradients are scaled down to this norm."""
     normalize_advantage: bool = True
     """Standardise each minibatch's advantages."""
     optimizer: Literal["adam", "rmsprop"] = "adam"
@@ -63,8 +59,6 @@ class Config:
     """Widths of the hidden layers."""
     activation: Literal["tanh", "relu"] = "tanh"
     """After each hidden layer."""
-    shared: bool = False
-    """Actor and critic share their hidden layers."""
     log_std_init: float = 0.0
     """Log of a Gaussian policy's first standard deviation."""
     normalize: bool = False
@@ -111,7 +105,79 @@ class Config:
 
 
 @dataclass(frozen=True, kw_only=True)
-class A2CConfig(Config):
+class GradientConfig(Config):
+    """Settings of the algorithms whose actor is moved by the optimiser."""
+
+    ent_coef: float = 0.0
+    """Weight of the entropy bonus."""
+    max_grad_norm: float | None = 0.5
+    """Longer gradients are scaled down to this norm."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CriticConfig(Config):
+    """Settings of the algorithms that have a critic."""
+
+    has_critic: ClassVar[bool] = True
+
+    gae_lambda: float = 0.95
+    """0 trusts the critic after one step; 1 uses the rewards alone."""
+    shared: bool = False
+    """Actor and critic share their hidden layers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorCriticConfig(CriticConfig, GradientConfig):
+    """Settings of the algorithms that train actor and critic on one loss."""
+
+    vf_coef: float = 0.5
+    """Weight of the critic's squared error."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpisodicConfig(GradientConfig):
+    """Settings of the algorithms that learn from whole episodes."""
+
+    n_steps: int = 1024
+    """Each env takes this many steps in a rollout, then finishes the episode that it is in."""
+    longest_episode: int = 100_000
+    """An episode that runs this far past n_steps is taken to be endless, which is an error."""
+    learning_rate: float = 3e-3
+    # Clipping and standardising both bias the gradient.
+    max_grad_norm: float | None = None
+    normalize_advantage: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class REINFORCEConfig(EpisodicConfig):
+    """The Monte Carlo policy gradient: one step per batch of whole episodes, and no critic."""
+
+    weight: Literal["total_return", "reward_to_go"] = "reward_to_go"
+    """What each log-probability is multiplied by."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class VPGConfig(EpisodicConfig, ActorCriticConfig):
+    """The vanilla policy gradient: whole episodes, and a critic as the baseline."""
+
+    weight: Literal["total_return", "reward_to_go", "baseline", "td_error", "n_step", "gae"] = (
+        "baseline"
+    )
+    """What each log-probability is multiplied by; baseline is reward-to-go less the value."""
+    gae_lambda: float = 0.95
+    """For weight gae: 0 trusts the critic after one step; 1 uses the rewards alone."""
+    td_steps: int = 5
+    """For weight n_step: how many rewards come before the critic's value."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, weight in (("gae_lambda", "gae"), ("td_steps", "n_step")):
+            if self.weight != weight and getattr(self, name) != getattr(VPGConfig, name):
+                raise ValueError(f"{name} has no effect without weight={weight!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class A2CConfig(ActorCriticConfig):
     """Advantage actor-critic: one gradient step per rollout."""
 
     n_steps: int = 5
@@ -122,7 +188,61 @@ class A2CConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(Config):
+class A3CConfig(A2CConfig):
+    """Asynchronous advantage actor-critic: workers that step shared weights without a lock."""
+
+    num_workers: int = 4
+    """Threads that each collect and learn, with num_envs envs of their own."""
+    device: str = "cpu"
+    """The workers share the CPU's memory, so there is no other choice."""
+    threads: int | None = None
+    """CPU threads for evaluating and predicting. A worker always uses one."""
+    cuda_graphs: ClassVar[bool] = False  # type: ignore[misc]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.device not in ("auto", "cpu"):
+            raise ValueError(f"A3C runs on the CPU, not on {self.device!r}; A2C suits a GPU")
+        object.__setattr__(self, "device", "cpu")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NPGConfig(CriticConfig):
+    """The natural policy gradient: one step of a set KL per rollout, then the critic's fit."""
+
+    learning_rate: float = 1e-3
+    """The critic's step size at the start. The actor's comes from target_kl."""
+    normalize_advantage: bool = True
+    """Standardise each rollout's advantages."""
+    target_kl: float = 0.01
+    """The mean KL divergence that one step of the actor aims at."""
+    cg_max_steps: int = 15
+    """Conjugate gradient iterations, each one Fisher-vector product."""
+    cg_damping: float = 0.1
+    """Added to the Fisher matrix's diagonal."""
+    n_critic_updates: int = 10
+    """The critic's passes over each rollout."""
+    batch_size: int = 128
+    """Samples in one of the critic's minibatches."""
+
+    def samples_per_step(self) -> int:
+        return min(self.batch_size, super().samples_per_step())
+
+
+@dataclass(frozen=True, kw_only=True)
+class TRPOConfig(NPGConfig):
+    """Trust region policy optimisation: the natural step, shortened until it is safe."""
+
+    target_kl: float = 0.01
+    """The mean KL divergence that no step of the actor passes."""
+    line_search_shrinking_factor: float = 0.8
+    """Each try is this much of the one before."""
+    line_search_max_iter: int = 10
+    """Tries before the actor is left as it was."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(ActorCriticConfig):
     """Proximal policy optimisation: several epochs of clipped minibatch steps per rollout."""
 
     batch_size: int = 64
@@ -142,7 +262,15 @@ class PPOConfig(Config):
         return min(self.batch_size, super().samples_per_step())
 
 
-CONFIGS: dict[str, type[Config]] = {"a2c": A2CConfig, "ppo": PPOConfig}
+CONFIGS: dict[str, type[Config]] = {
+    "reinforce": REINFORCEConfig,
+    "vpg": VPGConfig,
+    "a2c": A2CConfig,
+    "a3c": A3CConfig,
+    "npg": NPGConfig,
+    "trpo": TRPOConfig,
+    "ppo": PPOConfig,
+}
 
 
 def _checked(name: str, value: Any, kind: Any) -> Any:

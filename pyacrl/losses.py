@@ -4,6 +4,8 @@ A last axis of length 1 is dropped where that makes shapes agree; nothing is eve
 No gradient flows into advantages, returns or anything named old.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -62,6 +64,31 @@ def approx_kl(log_probs: Tensor, old_log_probs: Tensor, mask: Tensor | None = No
     return _mean(log_ratios.expm1() - log_ratios, mask)
 
 
+def categorical_kl(logits: Tensor, old_logits: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The exact KL(old || new), from logits of shape [..., actions]."""
+    (new, old), mask = _aligned_rows(mask, logits, old_logits.detach())
+    new, old = new.log_softmax(-1), old.log_softmax(-1)
+    gaps = torch.where(old == -math.inf, 0, old - new)  # an impossible action adds 0, not NaN
+    return _mean((old.exp() * gaps).sum(-1), mask)
+
+
+def gaussian_kl(
+    means: Tensor,
+    log_stds: Tensor,
+    old_means: Tensor,
+    old_log_stds: Tensor,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """The exact KL(old || new) of [..., size] means. One row of log_stds may serve them all."""
+    spreads = log_stds.expand_as(means), old_log_stds.detach().expand_as(old_means)
+    (new, old, log_stds, old_log_stds), mask = _aligned_rows(
+        mask, means, old_means.detach(), *spreads
+    )
+    log_ratios = 2 * (old_log_stds - log_stds)  # of the variances
+    terms = log_ratios.expm1() - log_ratios + ((new - old) / log_stds.exp()).square()
+    return _mean(0.5 * terms.sum(-1), mask)
+
+
 def clip_fraction(
     log_probs: Tensor, old_log_probs: Tensor, clip_range: float | Tensor, mask: Tensor | None = None
 ) -> Tensor:
@@ -95,6 +122,19 @@ def _aligned(mask: Tensor | None, *tensors: Tensor) -> tuple[list[Tensor], Tenso
     keep = every.pop().bool()
     # Inputs are masked, not only the result: a NaN in the padding would still reach the gradient.
     return [torch.where(keep, tensor, 0) for tensor in every], keep
+
+
+def _aligned_rows(mask: Tensor | None, *tensors: Tensor) -> tuple[list[Tensor], Tensor | None]:
+    """`_aligned` for tensors that hold a row for each sample."""
+    if len({tensor.shape for tensor in tensors}) > 1:
+        raise ValueError(f"shapes differ: {', '.join(str(tuple(each.shape)) for each in tensors)}")
+    if mask is None:
+        return [*tensors], None
+    samples = tensors[0].shape[:-1]
+    if mask.shape not in (samples, (*samples, 1)):
+        raise ValueError(f"mask must have shape {tuple(samples)}, not {tuple(mask.shape)}")
+    keep = mask.reshape(samples).bool()
+    return [torch.where(keep.unsqueeze(-1), tensor, 0) for tensor in tensors], keep
 
 
 def _mean(terms: Tensor, mask: Tensor | None) -> Tensor:

@@ -1,7 +1,13 @@
-"""Returns and advantages of a rollout."""
+"""Returns and advantages of a rollout: the weights that a log-probability can be given.
 
+All take and give arrays as `gae` does, and run on its kernels.
+"""
+
+import functools
 import sys
 from typing import Any
+
+import numpy as np
 
 from pyacrl import checks, machine, native
 from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, HOST, Array, Gpu, Host, is_tensor, to_numpy
@@ -31,6 +37,91 @@ def gae(
     The results are tensors on the inputs' device if `rewards` or `values` is one, else NumPy
     arrays; float64 if `values` is, else float32. They carry no gradient.
     """
+    rollout = rewards, values, last_values, terminated, truncated, final_values
+    return _estimate(*rollout, gamma, gae_lambda, out, threads)
+
+
+def total_return(
+    rewards: Array, terminated: Array, truncated: Array | None = None, gamma: float = 0.99
+) -> Array:
+    """At every step, its whole episode's discounted return, as far as the arrays hold it."""
+    return _sum_rewards(rewards, terminated, truncated, gamma, from_the_start=True)
+
+
+def reward_to_go(
+    rewards: Array, terminated: Array, truncated: Array | None = None, gamma: float = 0.99
+) -> Array:
+    """The discounted rewards from each step until either flag is set or the arrays end."""
+    return _sum_rewards(rewards, terminated, truncated, gamma, from_the_start=False)
+
+
+def monte_carlo_advantage(
+    rewards: Array,
+    values: Array,
+    last_values: Array,
+    terminated: Array,
+    truncated: Array | None = None,
+    final_values: Array | None = None,
+    gamma: float = 0.99,
+) -> Array:
+    """Reward-to-go less the baseline `values`. A value stands in for rewards that were cut off."""
+    return gae(rewards, values, last_values, terminated, truncated, final_values, gamma, 1.0)[0]
+
+
+def td_error(
+    rewards: Array,
+    values: Array,
+    last_values: Array,
+    terminated: Array,
+    truncated: Array | None = None,
+    final_values: Array | None = None,
+    gamma: float = 0.99,
+) -> Array:
+    """r + gamma * V(s') - V(s)."""
+    return gae(rewards, values, last_values, terminated, truncated, final_values, gamma, 0.0)[0]
+
+
+def n_step_advantage(
+    rewards: Array,
+    values: Array,
+    last_values: Array,
+    terminated: Array,
+    truncated: Array | None = None,
+    final_values: Array | None = None,
+    gamma: float = 0.99,
+    n: int = 5,
+) -> Array:
+    """`n` rewards (fewer near an end), then the value of the state they lead to, less V(s)."""
+    rollout = rewards, values, last_values, terminated, truncated, final_values
+    return _estimate(*rollout, gamma, 1.0, horizon=checks.integer("n", n))[0]
+
+
+def _sum_rewards(
+    rewards: Array, terminated: Array, truncated: Array | None, gamma: float, from_the_start: bool
+) -> Array:
+    """The advantages under a critic that always says 0. They are float64 if `rewards` is."""
+    given = rewards if is_tensor(rewards) else to_numpy(rewards, "rewards")
+    zeros = given.new_zeros if is_tensor(given) else functools.partial(np.zeros, dtype=given.dtype)
+    values, last_values = zeros(given.shape), zeros(given.shape[1:])
+    final_values = None if truncated is None else values
+    rollout = given, values, last_values, terminated, truncated, final_values
+    return _estimate(*rollout, gamma, 1.0, from_the_start=from_the_start)[0]
+
+
+def _estimate(
+    rewards: Array,
+    values: Array,
+    last_values: Array,
+    terminated: Array,
+    truncated: Array | None,
+    final_values: Array | None,
+    gamma: float,
+    gae_lambda: float,
+    out: tuple[Array, Array] | None = None,
+    threads: int | None = None,
+    horizon: int = 0,
+    from_the_start: bool = False,
+) -> tuple[Array, Array]:
     gamma = checks.number("gamma", gamma, high=1)
     gae_lambda = checks.number("gae_lambda", gae_lambda, high=1)
     tensor = values if is_tensor(values) else rewards if is_tensor(rewards) else None
@@ -68,7 +159,8 @@ def gae(
     threads = 1 if threads is None and steps * envs < _THREADED_SIZE else threads
     kernel = place.backend.gae64 if is_double else place.backend.gae32
     inputs = rewards, values, last_values, terminated, truncated, final_values
-    kernel(steps, envs, gamma, gae_lambda, machine.thread_count(threads), *inputs, *results)
+    threads = machine.thread_count(threads)
+    kernel(steps, envs, gamma, gae_lambda, threads, *inputs, *results, horizon, from_the_start)
     if out is not None or tensor is None or place.is_gpu:
         return results
     advantages, returns = (

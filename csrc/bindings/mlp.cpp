@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
+#include "runtime/step_count.h"
 
 namespace pyacrl {
 namespace {
@@ -97,8 +98,9 @@ void act(BoundMlp& bound, Index step) {
   bound.run_on_storage([&](const Executor& executor) { bound.mlp->act(executor, step); });
 }
 
-void collect(BoundMlp& bound, BoundEnvs& envs, py::handle observations,
-             py::handle final_observations) {
+// Checks a rollout's arguments, and returns the work of collecting it.
+auto collecting(BoundMlp& bound, Arrays& call, BoundEnvs& envs, py::handle observations,
+                py::handle final_observations) {
   const Rollout& rollout = bound.storage->rollout;
   require(bound.has_policy, "this network has no policy");
   require(envs.state.count == rollout.envs && envs.observation_size() == rollout.encoding.size &&
@@ -107,12 +109,18 @@ void collect(BoundMlp& bound, BoundEnvs& envs, py::handle observations,
               envs.type->action_size == rollout.action_size,
           "the envs do not fit the storage");
   bound.arrays.require_same_device(envs.arrays);
-  Arrays call = Arrays::beside(bound.arrays);
   void* current = envs.observations(call, observations, "observations");
   void* final = envs.observations(call, final_observations, "final_observations");
-  const Exclusive exclusive(envs.busy);
-  bound.run_on_storage(
-      [&](const Executor& executor) { bound.mlp->collect(executor, *envs.batch, current, final); });
+  return [&bound, &envs, current, final](const Executor& executor) {
+    const Exclusive exclusive(envs.busy);
+    bound.mlp->collect(executor, *envs.batch, current, final);
+  };
+}
+
+void collect(BoundMlp& bound, BoundEnvs& envs, py::handle observations,
+             py::handle final_observations) {
+  Arrays call = Arrays::beside(bound.arrays);
+  bound.run_on_storage(collecting(bound, call, envs, observations, final_observations));
 }
 
 // `optimizer` is (adam, beta1, beta2, eps, max_grad_norm, steps, schedule).
@@ -126,17 +134,44 @@ Update to_update(Arrays& call, const py::tuple& optimizer, double kl_limit) {
   return update;
 }
 
-void update(BoundMlp& bound, const py::tuple& optimizer, py::handle rows, Index epochs,
-            Index batch_size, double kl_limit, bool use_ratio, bool normalize_advantage,
-            float clip_range_vf, float ent_coef, float vf_coef) {
-  require(batch_size > 0, "batch_size must be positive");
-  Arrays call = Arrays::beside(bound.arrays);
-  Update job = to_update(call, optimizer, kl_limit);
-  job.epochs = epochs;
-  job.batch_size = batch_size;
+// `settings` is a FusedUpdate.
+auto updating(BoundMlp& bound, Arrays& call, const py::tuple& optimizer, py::handle rows,
+              const py::tuple& settings) {
+  require(settings.size() == 8, "an update has eight settings");
+  Update job = to_update(call, optimizer, settings[2].cast<double>());
+  job.epochs = settings[0].cast<Index>();
+  job.batch_size = settings[1].cast<Index>();
+  require(job.batch_size > 0, "batch_size must be positive");
   job.selection = bound.storage->select(call, rows);
-  job.loss = {use_ratio, normalize_advantage, clip_range_vf, ent_coef, vf_coef};
-  bound.run_on_storage([&](const Executor& executor) { bound.mlp->update(executor, job); });
+  job.loss = {settings[3].cast<bool>(), settings[4].cast<bool>(), settings[5].cast<float>(),
+              settings[6].cast<float>(), settings[7].cast<float>()};
+  return [&bound, job](const Executor& executor) {
+    count_steps_atomically(executor, job,
+                           [&](const Update& own) { bound.mlp->update(executor, own); });
+  };
+}
+
+void update(BoundMlp& bound, const py::tuple& optimizer, py::handle rows,
+            const py::args& settings) {
+  Arrays call = Arrays::beside(bound.arrays);
+  bound.run_on_storage(updating(bound, call, optimizer, rows, settings));
+}
+
+// A whole iteration in one call, so that threads which each run their own seldom need the GIL.
+void iterate(BoundMlp& bound, BoundEnvs& envs, py::handle observations,
+             py::handle final_observations, double gamma, double lambda, const py::tuple& optimizer,
+             const py::tuple& settings) {
+  Arrays call = Arrays::beside(bound.arrays);
+  const auto collect = collecting(bound, call, envs, observations, final_observations);
+  const auto update = updating(bound, call, optimizer, py::none(), settings);
+  bound.run_on_storage([&](const Executor& executor) {
+    begin_rollout(executor, bound.storage->rollout);
+    bound.mlp->refresh(executor);
+    collect(executor);
+    if (executor.interrupted()) return;
+    bound.storage->statistics->finish(executor, gamma, lambda);
+    update(executor);
+  });
 }
 
 void plan(BoundStorage& storage, const py::tuple& optimizer, double kl_limit, py::handle measured,
@@ -145,8 +180,11 @@ void plan(BoundStorage& storage, const py::tuple& optimizer, double kl_limit, py
   const Update job = to_update(call, optimizer, kl_limit);
   const float* from = call.get<const float>(measured, "measured", kPlanSize);
   float* to = call.get<float>(out, "plan", kPlanSize);
-  storage.run(
-      [&](const Executor& executor) { plan_step(executor, storage.rollout, job, from, to); });
+  storage.run([&](const Executor& executor) {
+    count_steps_atomically(executor, job, [&](const Update& own) {
+      plan_step(executor, storage.rollout, own, from, to);
+    });
+  });
 }
 
 }  // namespace
@@ -162,7 +200,8 @@ void bind_mlp(py::module_& module) {
       .def("forward", forward)
       .def("act", act)
       .def("collect", collect)
-      .def("update", update);
+      .def("update", update)
+      .def("iterate", iterate);
 }
 
 }  // namespace pyacrl

@@ -68,6 +68,29 @@ struct GaeKernels : Gae<T> {
     });
   }
 
+  // Summed afresh for each step: a sliding sum would carry one huge reward's rounding to the rest.
+  PYACRL_HD void fill_to_horizon(Index i) const {
+    const Index env = i % this->envs, first = i / this->envs;
+    const T reward_scale = scale();
+    T advantage = 0, decay = 1;
+    for (Index t = first; t < least(first + this->horizon, this->steps) && decay != 0; ++t) {
+      const Link<T> step = link(t * this->envs + env, next_values(t)[env], reward_scale);
+      advantage += decay * step.delta;
+      decay *= step.decay;
+    }
+    this->advantages[i] = advantage;
+    this->returns[i] = advantage + this->values[i];
+  }
+
+  PYACRL_HD void spread_first_steps(Index env) const {
+    for (Index i = env, next = env + this->envs; next < this->steps * this->envs;
+         i = next, next += this->envs) {
+      if (this->terminated[i] || (kTruncates && this->truncated[i])) continue;
+      this->advantages[next] = this->advantages[i];
+      this->returns[next] = this->returns[i];
+    }
+  }
+
   // A run of steps is itself one link. It is parked in the outputs, at the run's first step.
   PYACRL_HD void summarise_run(Index env, Index begin, Index end) const {
     T delta = 0, decay = 1;
@@ -160,13 +183,25 @@ void run_gae(const Executor& executor, const GaeKernels<T, kTruncates>& gae) {
   by_columns(executor, gae);
 }
 
+template <class Kernels>
+void run_variant(const Executor& executor, const Kernels& gae) {
+  if (gae.horizon > 0 && gae.horizon < gae.steps)
+    for_each(executor, gae.steps * gae.envs, 2 * double(gae.horizon),
+             [=] PYACRL_KERNEL(Index i) { gae.fill_to_horizon(i); });
+  else
+    run_gae(executor, gae);
+  if (gae.from_the_start)
+    for_each(executor, gae.envs, double(gae.steps),
+             [=] PYACRL_KERNEL(Index env) { gae.spread_first_steps(env); });
+}
+
 template <class T>
 void compute_gae(const Executor& executor, const Gae<T>& gae) {
   if (gae.steps == 0 || gae.envs == 0) return;
   if (gae.truncated)
-    run_gae(executor, GaeKernels<T, true>{gae});
+    run_variant(executor, GaeKernels<T, true>{gae});
   else
-    run_gae(executor, GaeKernels<T, false>{gae});
+    run_variant(executor, GaeKernels<T, false>{gae});
 }
 
 template void compute_gae(const Executor&, const Gae<float>&);

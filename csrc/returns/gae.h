@@ -15,6 +15,8 @@ struct Gae {
   const T* final_values;
   const T* reward_scale;  // one number, or null for 1
   T *advantages, *returns;
+  Index horizon = 0;            // how many TD errors an advantage sums at most; 0 for all
+  bool from_the_start = false;  // every step gets the results of its episode's first step
 };
 
 template <class T>

@@ -1,14 +1,14 @@
 """Advantage actor-critic (Mnih et al., 2016), with synchronous envs."""
 
 from pyacrl import losses
-from pyacrl.config import A2CConfig
+from pyacrl.config import ActorCriticConfig
 from pyacrl.rollout.buffer import Batch
 from pyacrl.training.agent import Agent
 from pyacrl.training.fusion import FusedUpdate
 from pyacrl.training.optimizer import Loss
 
 
-class A2C(Agent[A2CConfig]):
+class A2C(Agent[ActorCriticConfig]):
     """`A2C(env, **settings)`, with the settings of `A2CConfig`."""
 
     name = "a2c"
@@ -37,7 +37,6 @@ class A2C(Agent[A2CConfig]):
         config = self.config
         return FusedUpdate(
             epochs=1,
-            batch_size=config.samples_per_step(),
             normalize_advantage=config.normalize_advantage,
             ent_coef=config.ent_coef,
             vf_coef=config.vf_coef,

@@ -1,15 +1,23 @@
 """Action distributions. Unlike torch's they validate nothing, which would wait for a GPU."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor
+
+from pyacrl import losses
+
+Metric = Callable[[Tensor], Tensor]
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Categorical:
     def __init__(self, logits: Tensor) -> None:
+        self.parameters: tuple[Tensor, ...] = (logits,)
         self.log_probs = torch.log_softmax(logits, dim=-1)
 
     def log_prob(self, actions: Tensor) -> Tensor:
@@ -18,6 +26,14 @@ class Categorical:
     def entropy(self) -> Tensor:
         finite = self.log_probs.clamp(min=-1e4)  # a logit of -inf adds 0, not NaN
         return -(finite.exp() * finite).sum(-1)
+
+    def mean_kl_from(self, old: Self) -> Tensor:
+        return losses.categorical_kl(self.log_probs, old.log_probs)
+
+    def fisher(self) -> list[Metric]:
+        """For each of `parameters`, the product with each sample's Fisher matrix."""
+        probabilities = self.log_probs.detach().exp()
+        return [lambda v: probabilities * (v - (probabilities * v).sum(-1, keepdim=True))]
 
 
 class Gaussian:
@@ -33,6 +49,17 @@ class Gaussian:
 
     def entropy(self) -> Tensor:
         return (self.log_stds + (0.5 + _HALF_LOG_TWO_PI)).expand_as(self.means).sum(-1)
+
+    @functools.cached_property
+    def parameters(self) -> tuple[Tensor, ...]:
+        return self.means, self.log_stds.expand_as(self.means)
+
+    def mean_kl_from(self, old: Self) -> Tensor:
+        return losses.gaussian_kl(self.means, self.log_stds, old.means, old.log_stds)
+
+    def fisher(self) -> list[Metric]:
+        precisions = (-2 * self.log_stds.detach()).exp()
+        return [lambda v: precisions * v, lambda v: 2 * v]
 
 
 Distribution = Categorical | Gaussian

@@ -20,6 +20,7 @@ class MlpPolicy(nn.Module):
     """`trunk`, then `actor` and `critic`. The hidden layers are in the trunk if it is shared.
 
     Returns (logits, values) for Discrete actions and (means, log_std, values) for a Box.
+    With `critic=False` there are no values.
     """
 
     def __init__(
@@ -31,6 +32,7 @@ class MlpPolicy(nn.Module):
         shared: bool = False,
         log_std_init: float = 0.0,
         generator: torch.Generator | None = None,
+        critic: bool = True,
     ) -> None:
         super().__init__()
         actions = action_layout(action_space)
@@ -50,14 +52,19 @@ class MlpPolicy(nn.Module):
         self.actor = nn.Sequential(
             *body(not shared), _linear(widths[-1], actions.width, 0.01, generator)
         )
-        self.critic = nn.Sequential(*body(not shared), _linear(widths[-1], 1, 1.0, generator))
+        self.critic = (
+            nn.Sequential(*body(not shared), _linear(widths[-1], 1, 1.0, generator))
+            if critic
+            else None
+        )
         initial = torch.full((actions.width,), float(log_std_init))
         self.log_std = None if actions.choices else nn.Parameter(initial)
 
     def forward(self, observations: Tensor) -> tuple[Tensor, ...]:
         features = self.trunk(observations.reshape(len(observations), -1))
-        outputs, values = self.actor(features), self.critic(features).squeeze(-1)
-        return (outputs, values) if self.log_std is None else (outputs, self.log_std, values)
+        outputs = self.actor(features)
+        values = () if self.critic is None else (self.critic(features).squeeze(-1),)
+        return (outputs, *values) if self.log_std is None else (outputs, self.log_std, *values)
 
 
 def _linear(inputs: int, outputs: int, gain: float, generator: torch.Generator | None) -> nn.Linear:

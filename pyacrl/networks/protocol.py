@@ -21,7 +21,10 @@ class Outputs(NamedTuple):
         return Gaussian(self.actions, self.log_stds)
 
 
-def run_policy(policy: nn.Module, features: Tensor, actions: Layout, precision: str) -> Outputs:
+def run_policy(
+    policy: nn.Module, features: Tensor, actions: Layout, precision: str, has_critic: bool = True
+) -> Outputs:
+    """Without a critic, values are 0, whether or not the policy returns any."""
     # No cache of cast weights: a captured graph would keep using it after the weights moved.
     low_precision = (
         torch.autocast(features.device.type, torch.bfloat16, cache_enabled=False)
@@ -31,7 +34,15 @@ def run_policy(policy: nn.Module, features: Tensor, actions: Layout, precision: 
     with low_precision:
         returned = policy(features)
 
-    names = ("logits", "values") if actions.choices else ("means", "log_std", "values")
+    names: tuple[str, ...] = (
+        ("logits", "values") if actions.choices else ("means", "log_std", "values")
+    )
+    if not has_critic:
+        names = names[:-1]
+        if isinstance(returned, Tensor):
+            returned = (returned,)
+        elif isinstance(returned, tuple | list) and len(returned) == len(names) + 1:
+            returned = returned[:-1]
     is_sequence = isinstance(returned, tuple | list) and len(returned) == len(names)
     if not is_sequence or not all(isinstance(each, Tensor) for each in returned):
         raise TypeError(
@@ -53,5 +64,5 @@ def run_policy(policy: nn.Module, features: Tensor, actions: Layout, precision: 
     return Outputs(
         returned[0].float().reshape(count, width),
         None if actions.choices else returned[1].float(),
-        returned[-1].float().reshape(count),
+        returned[-1].float().reshape(count) if has_critic else features.new_zeros(count),
     )

@@ -12,10 +12,16 @@ from pyacrl.rollout.buffer import RolloutBuffer
 
 class TorchActor:
     def __init__(
-        self, policy: nn.Module, buffer: RolloutBuffer, device: torch.device, precision: str
+        self,
+        policy: nn.Module,
+        buffer: RolloutBuffer,
+        device: torch.device,
+        precision: str,
+        has_critic: bool = True,
     ) -> None:
         self._policy, self._buffer = policy, buffer
         self._device, self._precision = device, precision
+        self._has_critic = has_critic
 
     def prepare(self) -> None:
         """Call before acting, whenever the module may have been touched."""
@@ -41,7 +47,13 @@ class TorchActor:
     def _run(self, observations: Array) -> Outputs:
         features = torch.as_tensor(self._buffer.encode(observations), device=self._device)
         with torch.no_grad():
-            return run_policy(self._policy, features, self._buffer.action_layout, self._precision)
+            return run_policy(
+                self._policy,
+                features,
+                self._buffer.action_layout,
+                self._precision,
+                self._has_critic,
+            )
 
     def _stored(self, tensor: torch.Tensor) -> Array:
         return self._buffer.place.cast(tensor, FLOAT32, "the policy's output")

@@ -1,5 +1,6 @@
 """Storage for one rollout, with its advantages, minibatches and running normalisation."""
 
+import copy
 import math
 import secrets
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 _SCALARS = ("rewards", "values", "log_probs", "final_values", "advantages", "returns")
 _FLAGS = ("terminated", "truncated", "valid")
+STEP_FIELDS = ("observations", "actions", *_SCALARS, *_FLAGS)
+_NORMALIZATION = ("observation_moments", "observation_scale", "return_moments", "reward_scale")
 
 
 class Batch(NamedTuple):
@@ -76,7 +79,7 @@ class RolloutBuffer:
         self.gamma = checks.number("gamma", gamma, high=1)
         self.gae_lambda = checks.number("gae_lambda", gae_lambda, high=1)
         self.observation_layout = observed = observation_layout(observation_space)
-        self.action_layout = acted = action_layout(action_space)
+        self.action_layout = action_layout(action_space)
         self.normalizes_observations = (
             checks.flag("normalize_observations", normalize_observations) and not observed.choices
         )
@@ -88,10 +91,10 @@ class RolloutBuffer:
         self._is_finished = False
         self._rows: Array | None = None
 
-        self.arrays = self._allocate()
-        for name in ("observations", "actions", "last_values", *_SCALARS, *_FLAGS):
-            setattr(self, name, self.arrays[name])
-        self.valid[...] = True
+        self._threads = machine.thread_count(threads)
+        self.first_step = 0  # for messages, where this buffer holds a part of a longer rollout
+
+        self._bind(self._allocate(self.n_steps))
         seed = secrets.randbits(63) if seed is None else checks.integer("seed", seed, 0, 2**63 - 1)
         self.arrays["key"][0] = seed
         if self.normalizes_observations:
@@ -99,15 +102,37 @@ class RolloutBuffer:
             self.arrays["observation_scale"][:] = 1
         if self.normalizes_rewards:
             self.arrays["reward_scale"][0] = 1
-        self.core = self.place.backend.Storage(
-            *(self.n_steps, self.num_envs, observed.choices, observed.start),
-            *(acted.choices, acted.size, machine.thread_count(threads), self.arrays),
-        )
         self.core.begin()
 
-    def _allocate(self) -> dict[str, Array]:
+    def resize(self, n_steps: int) -> None:
+        """Swaps the steps for `n_steps` blank ones, in a new `core`. All running state stays."""
+        running = {name: x for name, x in self.arrays.items() if name not in STEP_FIELDS}
+        self._bind(self._allocate(n_steps) | running)
+
+    def sibling(self, n_steps: int, seed: int, threads: int | None = None) -> "RolloutBuffer":
+        """A buffer for other steps of the same task. The two share their normalisation."""
+        twin = copy.copy(self)
+        twin._threads = threads or self._threads
+        shared = {name: x for name, x in self.arrays.items() if name in _NORMALIZATION}
+        twin._bind(twin._allocate(n_steps) | shared)
+        twin.arrays["key"][0] = seed
+        twin.discard()
+        return twin
+
+    def _bind(self, arrays: dict[str, Array]) -> None:
         observed, acted = self.observation_layout, self.action_layout
-        grid = (self.n_steps, self.num_envs)
+        self.arrays, self.n_steps = arrays, len(arrays["valid"])
+        for name in (*STEP_FIELDS, "last_values"):
+            setattr(self, name, arrays[name])
+        self.valid[...] = True
+        self.core = self.place.backend.Storage(
+            *(self.n_steps, self.num_envs, observed.choices, observed.start),
+            *(acted.choices, acted.size, self._threads, arrays),
+        )
+
+    def _allocate(self, n_steps: int) -> dict[str, Array]:
+        observed, acted = self.observation_layout, self.action_layout
+        grid = (n_steps, self.num_envs)
         plan: dict[str, tuple[Shape, np.dtype[Any]]] = {
             "observations": ((*grid, *observed.shape), observed.dtype),
             "actions": ((*grid, *acted.shape), acted.dtype),
@@ -290,7 +315,7 @@ class RolloutBuffer:
         sample, field = native.decode_fault(code)
         if field == "gradient":
             raise ValueError("the gradient is not finite, so that step was not taken")
-        step, env = divmod(sample, self.num_envs)
+        step, env = divmod(sample + self.first_step * self.num_envs, self.num_envs)
         layout = {"observation": self.observation_layout, "action": self.action_layout}.get(field)
         problem = "out of range" if layout and layout.choices else "not finite in float32"
         if field == "final_value":

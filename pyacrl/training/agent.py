@@ -5,8 +5,7 @@ import logging
 import math
 import secrets
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -14,27 +13,26 @@ import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 
-from pyacrl import checks, native
+from pyacrl import checks
 from pyacrl.arrays import Array
 from pyacrl.config import CONFIGS, Config
 from pyacrl.envs import NativeVectorEnv, native_envs
-from pyacrl.envs.opening import EnvLike, env_name, open_envs
+from pyacrl.envs.opening import EnvLike, open_envs
 from pyacrl.networks.distributions import Distribution
 from pyacrl.networks.mlp import MlpPolicy
 from pyacrl.networks.protocol import run_policy
 from pyacrl.presets import preset
 from pyacrl.rollout.buffer import Batch, RolloutBuffer
-from pyacrl.rollout.sources import source_for
 from pyacrl.training import inference, placement
 from pyacrl.training.engine import Engine
 from pyacrl.training.evaluation import Evaluation, run_episodes
 from pyacrl.training.fusion import FusedUpdate
-from pyacrl.training.metrics import Metrics, MetricsTracker
+from pyacrl.training.loop import Callback, Loop, Progress
+from pyacrl.training.metrics import Metrics
 from pyacrl.training.optimizer import Loss, Optimizer
 
 logger = logging.getLogger("pyacrl")
 ConfigType = TypeVar("ConfigType", bound=Config)
-Callback = Callable[[Metrics], bool | None]
 
 _NETWORK_SETTINGS = ("hidden", "activation", "shared", "log_std_init")
 
@@ -43,7 +41,9 @@ class Agent(Generic[ConfigType]):
     """An algorithm is a subclass with a `loss`, an `update` and that update's fused settings."""
 
     name: ClassVar[str]
+    engine_class: ClassVar[type[Engine]] = Engine  # how experience is gathered
     is_capturable: ClassVar[bool] = True  # the update never asks the host what to do next
+    descends_actor: ClassVar[bool] = True  # or else the optimiser moves the critic alone
 
     def __init__(self, env: EnvLike, *, policy: nn.Module | None = None, **settings: Any) -> None:
         config = self._resolve(env, policy, settings)
@@ -58,10 +58,11 @@ class Agent(Generic[ConfigType]):
         self.envs = open_envs(env, config.num_envs, config.threads)
         spaces = self.envs.single_observation_space, self.envs.single_action_space
         if policy is None:
-            shape = (getattr(config, name) for name in _NETWORK_SETTINGS)
-            policy = MlpPolicy(
-                *spaces, *shape, generator=torch.Generator().manual_seed(weights_seed)
-            )  # type: ignore[misc]
+            shape = {
+                name: getattr(config, name) for name in _NETWORK_SETTINGS if hasattr(config, name)
+            }
+            generator = torch.Generator().manual_seed(weights_seed)
+            policy = MlpPolicy(*spaces, **shape, generator=generator, critic=config.has_critic)
         self.device = self._choose_device(policy)
         self._policy = policy.to(self.device)
         storage = placement.storage_device(self.device)
@@ -72,17 +73,16 @@ class Agent(Generic[ConfigType]):
             config.num_envs,
             *spaces,
             gamma=config.gamma,
-            gae_lambda=config.gae_lambda,
+            gae_lambda=getattr(config, "gae_lambda", 1.0),
             normalize_observations=config.normalize,
             normalize_rewards=config.normalize,
             seed=noise_seed,
             device=storage,
             threads=config.threads,
         )
-        self._source = source_for(self.envs, self.buffer)
-        self._progress = _Progress(env_seed)
+        self._progress = Progress()
         self._learning = threading.Lock()
-        self._engine = Engine(self, self._source)
+        self._engine = self.engine_class(self, env_seed)
 
     def _resolve(
         self, env: EnvLike, policy: nn.Module | None, settings: dict[str, Any]
@@ -162,6 +162,10 @@ class Agent(Generic[ConfigType]):
     def loss(self, batch: Batch) -> Loss:
         raise NotImplementedError
 
+    def before_descent(self) -> dict[str, float]:
+        """Runs between a rollout and its update, on either engine. Returns any of `Metrics`."""
+        return {}
+
     def update(self) -> None:
         """Learns from the rollout in the buffer."""
         raise NotImplementedError
@@ -177,8 +181,9 @@ class Agent(Generic[ConfigType]):
 
     def forward(self, observations: Tensor) -> tuple[Distribution, Tensor]:
         """The policy's action distribution and the critic's values for a batch's observations."""
+        config, actions = self.config, self.buffer.action_layout
         outputs = run_policy(
-            self.policy, observations, self.buffer.action_layout, self.config.precision
+            self.policy, observations, actions, config.precision, config.has_critic
         )
         return outputs.distribution(), outputs.values
 
@@ -192,72 +197,16 @@ class Agent(Generic[ConfigType]):
 
         `callback` gets each iteration's metrics, and stops the run by returning False.
         """
-        config, progress = self.config, self._progress
-        goal = self._goal(steps)
-        if callback is not None and not callable(callback):
-            raise TypeError(f"callback must be a function of the metrics, not {callback!r}")
+        loop = Loop(self.config, self._progress, steps, callback, self._engine.refresh)
         if not self._learning.acquire(blocking=False):
             raise RuntimeError("this agent is already learning")
         try:
-            with placement.torch_settings(config, self.device):
+            with placement.torch_settings(self.config, self.device):
                 self._engine.refresh()
-                start = last_shown = time.perf_counter()
-                first_step = progress.steps
-                while progress.steps < goal:
-                    report, learning_rate = self._iterate()
-                    now = time.perf_counter()
-                    speed = (progress.steps - first_step) / (now - start)
-                    progress.metrics = progress.tracker.read(
-                        report, progress.steps, learning_rate, speed
-                    )
-                    if config.verbose and (now - last_shown > 1 or progress.steps >= goal):
-                        print(progress.metrics, flush=True)
-                        last_shown = now
-                    if callback is not None:
-                        verdict = callback(progress.metrics)
-                        if verdict is not None and not verdict:
-                            break
-                        self._engine.refresh()
+                self._engine.run(loop)
         finally:
             self._learning.release()
         return self
-
-    def _goal(self, steps: float | None) -> int:
-        config = self.config
-        if steps is None:
-            return config.total_steps
-        if isinstance(steps, float) and steps.is_integer():  # 1e6
-            steps = int(steps)
-        goal = self.num_timesteps + checks.integer("steps", steps, 0, 2**63)
-        rollout = config.n_steps * config.num_envs
-        if config.is_scheduled() and goal > math.ceil(config.total_steps / rollout) * rollout:
-            raise ValueError(
-                f"the schedule reaches zero at total_steps={config.total_steps:,}, so training up "
-                f"to step {goal:,} would learn nothing past it: raise total_steps"
-            )
-        return goal
-
-    def _iterate(self) -> tuple[dict[str, float], float]:
-        buffer, progress = self.buffer, self._progress
-        if self.envs.closed:
-            raise RuntimeError("the agent's envs are closed")
-        if not progress.envs_are_in_step:
-            self._source.reset(progress.env_seed)
-            buffer.arrays["carries"][...] = 0
-            progress.env_seed = None
-        progress.envs_are_in_step = False  # stays so if anything below fails
-        learning_rate = self.config.scheduled("learning_rate", progress.steps)
-        try:
-            self._engine.iterate(learning_rate, self.scheduled_clip_range())
-            report = dict(zip(native.cpu().REPORT, buffer.arrays["report"].tolist(), strict=True))
-            if report["fault"] != math.inf:
-                buffer.check()
-        except Exception as error:
-            error.add_note(f"while training on {env_name(self.envs)}")
-            raise
-        progress.envs_are_in_step = True
-        progress.steps += buffer.n_steps * buffer.num_envs
-        return report, learning_rate
 
     def predict(self, observation: Array, deterministic: bool = True) -> Array:
         """The action for one observation or a batch, ready for the env. Tensors give a tensor."""
@@ -269,6 +218,8 @@ class Agent(Generic[ConfigType]):
 
     def value(self, observation: Array) -> Array:
         """The critic's estimate for one observation or a batch, in units of the env's reward."""
+        if not self.config.has_critic:
+            raise TypeError(f"{self.name.upper()} has no critic; VPG is the same with one")
         return inference.value(self._engine.ready_actor(), self.buffer, observation)
 
     def evaluate(
@@ -293,7 +244,7 @@ class Agent(Generic[ConfigType]):
         try:
             inference.require_same_spaces(envs, self.envs)
             if envs is self.envs:  # a foreign vector env cannot be copied
-                self._progress.envs_are_in_step = False
+                self._engine.cursor.is_in_step = False
             actor, space = self._engine.ready_actor(), envs.single_action_space
             random = None if deterministic else np.random.default_rng(seed)
 
@@ -307,14 +258,6 @@ class Agent(Generic[ConfigType]):
 
     def close(self) -> None:
         """Closes the envs, if the agent made them."""
+        self._engine.close()
         if self.envs is not self._env:
             self.envs.close()
-
-
-@dataclasses.dataclass
-class _Progress:
-    env_seed: int | None  # for the first reset only
-    envs_are_in_step: bool = False  # they stand where the last rollout left them
-    steps: int = 0
-    metrics: Metrics | None = None
-    tracker: MetricsTracker = dataclasses.field(default_factory=MetricsTracker)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as module_internals
 
+from pyacrl.checks import MAX_COUNT
 from pyacrl.networks.mlp import MlpPolicy
 from pyacrl.rollout.actors import FusedActor
 from pyacrl.rollout.buffer import RolloutBuffer
@@ -21,7 +22,7 @@ class FusedUpdate(NamedTuple):
     """An algorithm's update, as settings of the fused engine's one loss."""
 
     epochs: int
-    batch_size: int
+    batch_size: int = MAX_COUNT  # everything
     kl_limit: float = math.inf
     use_ratio: bool = False
     normalize_advantage: bool = False
@@ -68,7 +69,14 @@ def require_plain_gradients(policy: nn.Module) -> None:
             raise Unfusable(f"{name} has a gradient hook")
 
 
-def fuse(policy: nn.Module, optimizer: Optimizer, buffer: RolloutBuffer, tf32: bool) -> FusedActor:
+def fuse(
+    policy: nn.Module,
+    optimizer: Optimizer,
+    buffer: RolloutBuffer,
+    tf32: bool,
+    with_actor: bool = True,
+    with_critic: bool = True,
+) -> FusedActor:
     if type(policy) is not MlpPolicy:
         raise Unfusable(f"the policy is a {type(policy).__name__}, not a plain MlpPolicy")
     if has_global_hooks():
@@ -88,7 +96,7 @@ def fuse(policy: nn.Module, optimizer: Optimizer, buffer: RolloutBuffer, tf32: b
             raise Unfusable(f"a parameter of shape {tuple(parameter.shape)} does not fit its place")
         return views.pop(parameter)
 
-    def layers(stack: nn.Module, inputs: int, outputs: int | None) -> tuple[list[Any], int]:
+    def layers(stack: nn.Module | None, inputs: int, outputs: int | None) -> tuple[list[Any], int]:
         """Linear layers, each followed by an activation unless it is the head of `outputs`."""
         if type(stack) is not nn.Sequential or len(stack) % 2 != (outputs is not None):
             raise Unfusable("its layers are not Linear and activation in turn")
@@ -108,14 +116,21 @@ def fuse(policy: nn.Module, optimizer: Optimizer, buffer: RolloutBuffer, tf32: b
     actions = buffer.action_layout
     trunk, features = layers(policy.trunk, buffer.observation_layout.width, None)
     *actor, policy_head = layers(policy.actor, features, actions.width)[0]
-    *critic, value_head = layers(policy.critic, features, 1)[0]
+    if with_critic and policy.critic is None:
+        raise Unfusable("the policy has no critic")
+    *critic, value_head = layers(policy.critic, features, 1)[0] if with_critic else [None]
     log_std = None if actions.choices else take(policy.log_std, actions.width)
     if trunk and (actor or critic):
         raise Unfusable("it has hidden layers both in and after a shared trunk")
     if len(activations) > 1:
         raise Unfusable("it mixes activations")
-    if trunk:
-        towers = [(trunk, policy_head, value_head, log_std)]
+    towers: list[tuple[Any, ...]]
+    if not with_actor:
+        if trunk:
+            raise Unfusable("it cannot fit the critic and hold a shared trunk still")
+        towers = [(critic, None, value_head, None)]
+    elif trunk or not with_critic:
+        towers = [(trunk or actor, policy_head, value_head, log_std)]
     else:
         towers = [(actor, policy_head, None, log_std), (critic, None, value_head, None)]
     try:

@@ -29,9 +29,15 @@ class Loss(NamedTuple):
 
 class Optimizer:
     def __init__(
-        self, parameters: Iterable[nn.Parameter], config: Config, buffer: RolloutBuffer
+        self,
+        parameters: Iterable[nn.Parameter],
+        config: Config,
+        buffer: RolloutBuffer,
+        shared: "Optimizer | None" = None,
     ) -> None:
+        """With `shared`, the gradients of `parameters` move its weights, moments and step count."""
         self.parameters = list(parameters)
+        self._moved = (shared or self).parameters
         self._buffer, self._eps = buffer, config.optimizer_eps
         self._sizes = [parameter.numel() for parameter in self.parameters]
         self.gradient, self.first_moment, self.second_moment, self._change = (
@@ -40,10 +46,13 @@ class Optimizer:
         self._changes = self._per_parameter(self._change)
         self._is_adam = config.optimizer == "adam"
         self.steps = buffer.place.zeros(1, FLOAT64)
+        if shared is not None:
+            self.first_moment, self.second_moment = shared.first_moment, shared.second_moment
+            self.steps = shared.steps
         self.schedule = buffer.place.zeros(2, FLOAT64)  # learning rate, clip range
         self._plan = buffer.place.zeros(6, FLOAT32)
         betas = (0.9, 0.999) if self._is_adam else (0.0, 0.99)
-        max_norm = config.max_grad_norm or math.inf
+        max_norm = getattr(config, "max_grad_norm", None) or math.inf
         self.native_settings = (
             self._is_adam,
             *betas,
@@ -62,14 +71,17 @@ class Optimizer:
     def native_views(self) -> dict[Tensor, tuple[Tensor, ...]]:
         """Each parameter with its gradient and its two moments."""
         flats = (self.gradient, self.first_moment, self.second_moment)
-        views = zip(self.parameters, *map(self._per_parameter, flats), strict=True)
-        return {parameter: (parameter.detach(), *rest) for parameter, *rest in views}
+        weights = (parameter.detach() for parameter in self._moved)
+        views = zip(weights, *map(self._per_parameter, flats), strict=True)
+        return dict(zip(self.parameters, views, strict=True))
 
-    def step(self, loss: Loss, kl_limit: float = math.inf) -> bool:
+    def step(
+        self, loss: Loss, kl_limit: float = math.inf, only: list[nn.Parameter] | None = None
+    ) -> bool:
         """One clipped step down `loss.total`. False if it is known that the update has stopped."""
         for parameter in self.parameters:
             parameter.grad = None
-        loss.total.backward()
+        loss.total.backward(inputs=only)
         with torch.no_grad():
             gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
             torch.cat(
@@ -94,14 +106,14 @@ class Optimizer:
     def _descend(self, scale: Any, gain1: Any, gain2: Any, rate: Any, unbias: Any) -> None:
         gradient = (self.gradient * scale).nan_to_num_(0, 0, 0)  # a refused step may hold NaNs
         direction = self.first_moment.lerp_(gradient, gain1) if self._is_adam else gradient
-        self.second_moment.lerp_(gradient.square(), gain2)
-        size = self.second_moment.sqrt().mul_(unbias).add_(self._eps)
+        # Sized by a private copy: another thread may overwrite the moment with a far smaller one.
+        second = self.second_moment.lerp(gradient.square(), gain2)
+        self.second_moment.copy_(second)
+        size = second.sqrt_().mul_(unbias).add_(self._eps)
         torch.div(direction * rate, size, out=self._change)
         # Frozen and unused parameters stay put, whatever momentum they had.
         moving = [i for i, parameter in enumerate(self.parameters) if parameter.grad is not None]
-        torch._foreach_sub_(
-            [self.parameters[i] for i in moving], [self._changes[i] for i in moving]
-        )
+        torch._foreach_sub_([self._moved[i] for i in moving], [self._changes[i] for i in moving])
 
     def _per_parameter(self, flat: Tensor) -> list[Tensor]:
         parts = zip(flat.split(self._sizes), self.parameters, strict=True)

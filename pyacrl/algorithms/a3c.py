@@ -1,0 +1,18 @@
+"""Asynchronous advantage actor-critic (Mnih et al., 2016)."""
+
+from pyacrl.algorithms.a2c import A2C
+from pyacrl.config import A3CConfig
+from pyacrl.training.workers import AsyncEngine
+
+
+class A3C(A2C):
+    """`A3C(env, **settings)`, with the settings of `A3CConfig`.
+
+    Each worker copies the shared weights, takes n_steps in its own envs, finds the gradient of
+    A2C's loss, and applies it to the shared weights and optimiser state without waiting for the
+    others. So this is the one trainer whose runs a seed does not repeat.
+    """
+
+    name = "a3c"
+    config: A3CConfig
+    engine_class = AsyncEngine

@@ -1,0 +1,47 @@
+"""The Monte Carlo policy gradient (Williams, 1992): whole episodes, and no critic."""
+
+import math
+
+from pyacrl import losses
+from pyacrl.config import REINFORCEConfig
+from pyacrl.rollout.buffer import Batch
+from pyacrl.training.agent import Agent
+from pyacrl.training.episodes import EpisodeEngine, weigh_steps
+from pyacrl.training.fusion import FusedUpdate
+from pyacrl.training.optimizer import Loss
+
+
+class REINFORCE(Agent[REINFORCEConfig]):
+    """`REINFORCE(env, **settings)`, with the settings of `REINFORCEConfig`."""
+
+    name = "reinforce"
+    engine_class = EpisodeEngine
+    is_capturable = False
+
+    def before_descent(self) -> dict[str, float]:
+        weigh_steps(self.buffer, self.config)
+        return {"value_loss": math.nan, "explained_variance": math.nan}
+
+    def loss(self, batch: Batch) -> Loss:
+        distribution, _ = self.forward(batch.observations)
+        log_probs = distribution.log_prob(batch.actions)
+        weights = batch.advantages
+        if self.config.normalize_advantage:
+            weights = losses.standardize(weights)
+
+        policy = losses.policy_gradient_loss(log_probs, weights)
+        entropy = distribution.entropy().mean()
+        total = policy - self.config.ent_coef * entropy
+
+        zero = total.new_zeros(())
+        return Loss(total, policy, zero, entropy, approx_kl=zero, clip_fraction=zero)
+
+    def update(self) -> None:
+        for episodes in self.minibatches():
+            self.optimizer.step(self.loss(episodes))
+
+    def fused_update(self) -> FusedUpdate:
+        config = self.config
+        return FusedUpdate(
+            epochs=1, normalize_advantage=config.normalize_advantage, ent_coef=config.ent_coef
+        )

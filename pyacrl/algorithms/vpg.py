@@ -1,0 +1,21 @@
+"""The vanilla policy gradient (Sutton et al., 2000): whole episodes, and a learned baseline."""
+
+from pyacrl.algorithms.a2c import A2C
+from pyacrl.config import VPGConfig
+from pyacrl.training.episodes import EpisodeEngine, weigh_steps
+
+
+class VPG(A2C):
+    """`VPG(env, **settings)`, with the settings of `VPGConfig`.
+
+    The loss is A2C's: -log pi * weight, plus the critic's squared error from the reward-to-go.
+    """
+
+    name = "vpg"
+    config: VPGConfig
+    engine_class = EpisodeEngine
+    is_capturable = False
+
+    def before_descent(self) -> dict[str, float]:
+        weigh_steps(self.buffer, self.config)
+        return {}

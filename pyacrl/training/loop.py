@@ -1,0 +1,87 @@
+"""The bookkeeping of one `learn` call: its goal, its metrics and its callback."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pyacrl import checks
+from pyacrl.config import Config
+from pyacrl.training.metrics import Metrics, MetricsTracker
+
+Callback = Callable[[Metrics], bool | None]
+
+
+class Iteration(NamedTuple):
+    """What one rollout and its update came to."""
+
+    steps: int
+    learning_rate: float
+    report: dict[str, float]  # the native totals
+    measured: dict[str, Any]  # metrics that the algorithm gives in place of the report's
+
+
+@dataclasses.dataclass
+class Progress:
+    """What lasts from one `learn` call to the next."""
+
+    steps: int = 0
+    metrics: Metrics | None = None
+    tracker: MetricsTracker = dataclasses.field(default_factory=MetricsTracker)
+
+
+class Loop:
+    def __init__(
+        self,
+        config: Config,
+        progress: Progress,
+        steps: float | None,
+        callback: Callback | None,
+        after_callback: Callable[[], None],
+    ) -> None:
+        self.progress, self.goal = progress, _goal(config, progress.steps, steps)
+        if callback is not None and not callable(callback):
+            raise TypeError(f"callback must be a function of the metrics, not {callback!r}")
+        self._callback, self._after_callback = callback, after_callback
+        self._is_verbose, self._first_step = config.verbose, progress.steps
+        self._start = self._now = self._last_shown = time.perf_counter()
+
+    def count(self, iteration: Iteration) -> None:
+        progress = self.progress
+        progress.steps += iteration.steps
+        self._now = time.perf_counter()
+        speed = (progress.steps - self._first_step) / (self._now - self._start)
+        metrics = progress.tracker.read(
+            iteration.report, progress.steps, iteration.learning_rate, speed
+        )
+        progress.metrics = metrics._replace(**iteration.measured) if iteration.measured else metrics
+
+    def announce(self) -> bool:
+        """Shows the latest metrics to the user. False if the callback asks to stop."""
+        metrics = self.progress.metrics
+        assert metrics is not None
+        if self._is_verbose and (self._now - self._last_shown > 1 or metrics.steps >= self.goal):
+            print(metrics, flush=True)
+            self._last_shown = self._now
+        if self._callback is not None:
+            verdict = self._callback(metrics)
+            if verdict is not None and not verdict:
+                return False
+            self._after_callback()
+        return True
+
+
+def _goal(config: Config, done: int, steps: float | None) -> int:
+    if steps is None:
+        return config.total_steps
+    if isinstance(steps, float) and steps.is_integer():  # 1e6
+        steps = int(steps)
+    goal = done + checks.integer("steps", steps, 0, 2**63)
+    rollout = config.n_steps * config.num_envs
+    if config.is_scheduled() and goal > math.ceil(config.total_steps / rollout) * rollout:
+        raise ValueError(
+            f"the schedule reaches zero at total_steps={config.total_steps:,}, so training up "
+            f"to step {goal:,} would learn nothing past it: raise total_steps"
+        )
+    return goal
