@@ -1,4 +1,4 @@
-"""A2C's and PPO's update in float64, from torch's own distributions and optimisers."""
+"""The gradient trainers' update in float64, from torch's own distributions and optimisers."""
 
 import copy
 
@@ -41,6 +41,8 @@ def relative_error(found, expected):
 
 def distribution_and_values(policy, features):
     *outputs, values = policy(features)
+    if getattr(policy, "critic", True) is None:
+        outputs, values = [*outputs, values], None
     if len(outputs) == 1:
         return Categorical(logits=outputs[0]), values
     return Independent(Normal(outputs[0], outputs[1].exp()), 1), values
@@ -76,16 +78,14 @@ class ReferenceLearner:
                 values = old_values + (values - old_values).clamp(-limit, limit)
         terms = {
             "policy_loss": -gains.mean(),
-            "value_loss": ((returns - values) ** 2).mean(),
             "entropy": distribution.entropy().mean(),
             "approx_kl": (ratios - 1 - ratios.log()).mean(),
             "clip_fraction": ((ratios - 1).abs() > clip_range).double().mean(),
         }
-        total = (
-            terms["policy_loss"]
-            + config.vf_coef * terms["value_loss"]
-            - config.ent_coef * terms["entropy"]
-        )
+        total = terms["policy_loss"] - config.ent_coef * terms["entropy"]
+        if values is not None:
+            terms["value_loss"] = ((returns - values) ** 2).mean()
+            total = total + config.vf_coef * terms["value_loss"]
         return total, {name: term.item() for name, term in terms.items()}
 
     def update(self, batches, learning_rate, clip_range):

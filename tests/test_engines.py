@@ -15,7 +15,7 @@ import pyacrl
 from pyacrl.arrays import to_numpy
 
 
-def random_agent(case, device, engine):
+def random_agent(case, device, engine, algorithm=None):
     """Case numbers walk through the on/off settings; sizes and coefficients are drawn."""
     random = np.random.default_rng(case)
 
@@ -50,7 +50,11 @@ def random_agent(case, device, engine):
         "normalize": pick(True, False),
         "log_std_init": pick(0.0, -0.7),
     }
-    algorithm = pyacrl.A2C if case % 3 == 0 else pyacrl.PPO
+    algorithm = algorithm or (pyacrl.A2C if case % 3 == 0 else pyacrl.PPO)
+    if algorithm in (pyacrl.REINFORCE, pyacrl.VPG):
+        settings["total_steps"] *= 100  # their rollouts run past n_steps
+    if algorithm is pyacrl.REINFORCE:
+        del settings["shared"], settings["vf_coef"]
     if algorithm is pyacrl.PPO:
         settings |= {
             "batch_size": max(2, n_steps * num_envs // pick(1, 2, 3) - pick(0, 1)),
@@ -86,9 +90,8 @@ def learn_and_recall_batches(agent):
         buffer.arrays[name][:] = during
     buffer.rewind()
     epochs = range(getattr(config, "n_epochs", 1))
-    batches = [
-        b for _ in epochs for b in buffer.minibatches(config.samples_per_step(), encode=True)
-    ]
+    size = getattr(config, "batch_size", None)
+    batches = [batch for _ in epochs for batch in buffer.minibatches(size, encode=True)]
     for name, (after, _) in statistics.items():
         buffer.arrays[name][:] = after
     return batches
@@ -125,6 +128,14 @@ def test_fused_updates_match_autograd(case, any_back_end):
 @pytest.mark.parametrize("case", range(16))
 def test_torch_updates_match_the_reference(case, device):
     assert_matches_reference(random_agent(case, device, "torch"), iterations=3)
+
+
+@pytest.mark.parametrize("case", range(8))
+@pytest.mark.parametrize("algorithm", ["REINFORCE", "VPG"])
+def test_whole_episode_updates_match_autograd(algorithm, case, any_back_end):
+    for engine in ("fused", "torch") if case < 2 else ("fused",):
+        agent = random_agent(case, any_back_end, engine, getattr(pyacrl, algorithm))
+        assert_matches_reference(agent, iterations=2)
 
 
 @pytest.mark.parametrize("case", range(32, 56))
