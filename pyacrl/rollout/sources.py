@@ -64,6 +64,8 @@ class VectorSource:
 
     def step(self, t: int) -> Array | None:
         buffer, envs = self._buffer, self.envs
+        if t == 0:  # or the audit would find the last rollout's faults in rows not yet stepped
+            buffer.rewards[...], buffer.truncated[...] = 0, False
         buffer.core.audit(t, False)  # no env is sent the answer to a NaN
         buffer.check()
         actions = to_env_actions(to_numpy(buffer.actions[t]), envs.single_action_space)

@@ -40,12 +40,14 @@ class LocalPolicy:
         self._policy, self._batch, self._actions = policy.eval(), batch, actions
         with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
             outputs = run_policy(policy, batch.observations, actions, "float32")
-        self._old: Any = outputs.distribution()
-        self.entropy = float(self._old.entropy().detach().mean())
-        self._loss = self._surrogate(self._old)
+        here = outputs.distribution()
+        # Copied, since an output may be a view of a parameter, as a plain log_std is.
+        self._old: Any = type(here)(*(each.detach().clone() for each in here.parameters))
+        self.entropy = float(self._old.entropy().mean())
+        self._loss = self._surrogate(here)
         self.loss = float(self._loss.detach())
 
-        pairs = zip(self._old.parameters, self._old.fisher(), strict=True)
+        pairs = zip(here.parameters, self._old.fisher(), strict=True)
         learnt = [(output, metric) for output, metric in pairs if output.requires_grad]
         if not learnt:
             raise ValueError("the actor has no parameters to train")
