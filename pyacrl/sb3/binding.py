@@ -1,0 +1,203 @@
+"""Binds the fused engine to SB3's own policy and optimiser, where it computes what they would."""
+
+import itertools
+import math
+from types import SimpleNamespace
+from typing import Any, cast
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import buffers, distributions, policies, torch_layers
+from stable_baselines3.common.preprocessing import is_image_space
+from torch import Tensor, nn
+from torch.optim import optimizer as optimizer_internals
+
+from pyacrl.networks.mlp import MlpPolicy
+from pyacrl.rollout.actors import FusedActor
+from pyacrl.rollout.buffer import RolloutBuffer
+from pyacrl.sb3 import buffer
+from pyacrl.sb3.stock import require_stock
+from pyacrl.training import fusion
+from pyacrl.training.fusion import Unfusable
+
+# The state that is the first and the second moment, and the options that must be off.
+_MOMENTS: dict[type, tuple[str | None, str]] = {
+    torch.optim.Adam: ("exp_avg", "exp_avg_sq"),
+    torch.optim.RMSprop: (None, "square_avg"),
+}
+_OPTIONS = ("weight_decay", "amsgrad", "momentum", "centered", "maximize", "differentiable")
+
+
+def require_plain_buffer(rollout_buffer: Any) -> None:
+    require_stock("the rollout buffer", rollout_buffer, buffers.RolloutBuffer, buffer.RolloutBuffer)
+
+
+def make_storage(model: Any, shape: tuple[int, int], threads: int) -> RolloutBuffer:
+    """Native storage for that many steps and envs. Observations are float32, as SB3 casts them."""
+    observed, acted = model.observation_space, model.action_space
+    if isinstance(observed, spaces.Box | spaces.MultiBinary):
+        observed = spaces.Box(-np.inf, np.inf, observed.shape, np.float32)
+    if any(isinstance(space, spaces.Discrete) and space.start for space in (observed, acted)):
+        raise Unfusable("a Discrete space does not start at 0")
+    try:
+        return RolloutBuffer(*shape, observed, acted, seed=0, threads=threads)
+    except (TypeError, ValueError) as error:
+        raise Unfusable(str(error)) from None
+
+
+def bind_actor(policy: Any, storage: RolloutBuffer) -> FusedActor:
+    """For acting alone, so that any optimiser may train it. The policy must be a plain one."""
+    unused = {p: (torch.empty_like(p),) * 3 for p in policy.parameters()}
+    return _fuse(policy, unused, storage)
+
+
+class PolicyWatch:
+    """Notices a change that may make an actor stale, cheaply enough to ask after every callback."""
+
+    def __init__(self, policy: nn.Module) -> None:
+        modules, self._parameters = list(policy.modules()), list(policy.parameters())
+        self._members = [d.values() for m in modules for d in (m._modules, m._parameters)]
+        self._tables = [
+            table
+            for m in modules
+            for table in (vars(m), m._forward_hooks, m._forward_pre_hooks, m._backward_hooks)
+        ] + [m._backward_pre_hooks for m in modules]
+        self._kept, self._marks = modules, self._measure(policy)  # kept, so that ids stay theirs
+
+    def is_unchanged(self, policy: nn.Module) -> bool:
+        return self._measure(policy) == self._marks
+
+    def _measure(self, policy: nn.Module) -> list[Any]:
+        return [
+            *(policy, vars(policy).get("action_dist")),
+            *(fusion.has_global_hooks(), torch.is_autocast_enabled("cpu")),
+            *map(id, itertools.chain.from_iterable(self._members)),
+            *map(len, self._tables),
+            *map(Tensor.data_ptr, self._parameters),
+        ]
+
+
+class Learner:
+    """Takes fused steps in place on the policy, its gradients and its torch optimiser's state."""
+
+    def __init__(self, policy: Any, storage: RolloutBuffer) -> None:
+        self._optimizer = optimizer = policy.optimizer
+        self._parameters = parameters = list(policy.parameters())
+        fusion.require_plain_gradients(policy)
+        _require_plain_optimizer(optimizer, parameters)
+
+        sizes = [parameter.numel() for parameter in parameters]
+        self._gradient = torch.zeros(sum(sizes), dtype=torch.float32)
+        parts = zip(self._gradient.split(sizes), parameters, strict=True)
+        self._gradients = [part.view(parameter.shape) for part, parameter in parts]
+        first, second = _MOMENTS[type(optimizer)]
+        self._is_adam = first is not None
+        views = {}
+        for parameter, gradient in zip(parameters, self._gradients, strict=True):
+            if not (state := optimizer.state[parameter]):  # torch makes it at the first step
+                state["step"] = torch.zeros((), dtype=torch.float32)
+                state |= {name: torch.zeros_like(parameter) for name in (first, second) if name}
+            views[parameter] = gradient, state[first or second], state[second]
+        self._counts = [optimizer.state[parameter]["step"].numpy() for parameter in parameters]
+        self._steps, self._schedule = np.zeros(1), np.zeros(2)
+        self.mlp = _fuse(policy, views, storage).mlp
+
+    def begin(self, max_grad_norm: float, clip_range: float) -> tuple[Any, ...]:
+        """The optimiser's settings as they are now, for the native `update`."""
+        group = self._optimizer.param_groups[0]
+        self._steps[0] = self._counts[0]
+        self._schedule[:] = float(group["lr"]), clip_range
+        betas = group["betas"] if self._is_adam else (0.0, group["alpha"])
+        self.mlp.refresh()
+        numbers = map(float, (*betas, group["eps"], max_grad_norm))
+        return self._is_adam, *numbers, self._steps, self._schedule
+
+    def end(self, max_grad_norm: float) -> None:
+        """Leaves what torch would: the step counts, and the last gradient after clipping."""
+        for count in self._counts:
+            count[...] = self._steps[0]
+        gradient = self._gradient.numpy()
+        gradient *= min(max_grad_norm / (math.sqrt(np.square(gradient).sum()) + 1e-6), 1.0)
+        for parameter, view in zip(self._parameters, self._gradients, strict=True):
+            parameter.grad = view
+
+
+def learner_marks(policy: Any) -> list[Any]:
+    """Changes whenever a Learner may have gone stale."""
+    optimizer = policy.optimizer
+    marks = [optimizer, _has_hooks(optimizer), *fusion.fingerprint(policy)]
+    for group in optimizer.param_groups:
+        marks += (*map(group.get, _OPTIONS), *map(id, group["params"]))
+    for state in optimizer.state.values():
+        marks += (value.data_ptr() for value in state.values() if isinstance(value, Tensor))
+    return marks
+
+
+def _has_hooks(optimizer: Any) -> bool:
+    return bool(
+        "step" in vars(optimizer)
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or optimizer_internals._global_optimizer_pre_hooks
+        or optimizer_internals._global_optimizer_post_hooks
+    )
+
+
+def _require_plain_optimizer(optimizer: Any, parameters: list[nn.Parameter]) -> None:
+    if type(optimizer) not in _MOMENTS:
+        raise Unfusable(f"the optimiser is a {type(optimizer).__name__}")
+    if _has_hooks(optimizer):
+        raise Unfusable("the optimiser has a hook or a replaced step")
+    group, *others = optimizer.param_groups
+    if others or sorted(map(id, group["params"])) != sorted(map(id, parameters)):
+        raise Unfusable("the optimiser does not hold all the parameters in one group")
+    for option in _OPTIONS:
+        if group.get(option):
+            raise Unfusable(f"the optimiser uses {option}")
+    if len({float(optimizer.state.get(p, {}).get("step", 0)) for p in parameters}) > 1:
+        raise Unfusable("the parameters have taken different numbers of steps")
+
+
+def require_plain_policy(policy: Any) -> None:
+    require_stock("the policy", policy, policies.ActorCriticPolicy)
+    if policy.device.type != "cpu":
+        raise Unfusable(f"the model is on {policy.device}; pass device='cpu'")
+    if policy.use_sde or policy.squash_output:
+        raise Unfusable("it uses gSDE")
+    kinds = distributions.CategoricalDistribution, distributions.DiagGaussianDistribution
+    require_stock("the action distribution", policy.action_dist, *kinds)
+    require_stock("the MLP extractor", policy.mlp_extractor, torch_layers.MlpExtractor)
+    for prefix in ("", "pi_", "vf_"):
+        extractor = getattr(policy, f"{prefix}features_extractor")
+        require_stock("the features extractor", extractor, torch_layers.FlattenExtractor)
+        require_stock("the features extractor's layer", extractor.flatten, nn.Flatten)
+    if policy.normalize_images and is_image_space(policy.observation_space):
+        raise Unfusable("the observations are images")
+    if torch.is_autocast_enabled("cpu"):
+        raise Unfusable("autocast is on")
+    for name, module in policy.named_modules():
+        if fusion.has_hooks(module) or "forward" in vars(module):
+            raise Unfusable(f"{name or 'the policy'} has a hook or a replaced forward")
+    for name, parameter in policy.named_parameters():
+        if parameter.dtype != torch.float32 or not parameter.is_cpu:
+            raise Unfusable(f"{name} is {parameter.dtype} on {parameter.device}")
+
+
+def _fuse(policy: Any, views: dict[Any, Any], storage: RolloutBuffer) -> FusedActor:
+    """Shows the policy's own layers to `fusion.fuse` as those of an MlpPolicy."""
+    bodies = policy.mlp_extractor.policy_net, policy.mlp_extractor.value_net
+    if any(type(body) is not nn.Sequential for body in bodies):
+        raise Unfusable("its hidden layers are not in a Sequential")
+    plain = MlpPolicy.__new__(MlpPolicy)
+    nn.Module.__init__(plain)
+    plain.trunk = nn.Sequential()
+    plain.actor = nn.Sequential(*bodies[0], policy.action_net)
+    plain.critic = nn.Sequential(*bodies[1], policy.value_net)
+    plain.log_std = getattr(policy, "log_std", None)
+    untaken = {parameter: (parameter.detach(), *rest) for parameter, rest in views.items()}
+    state = SimpleNamespace(gradient=next(iter(views.values()))[0], native_views=lambda: untaken)
+    actor = fusion.fuse(plain, cast(Any, state), storage, False)
+    if untaken:
+        raise Unfusable("the policy has parameters of its own")
+    return actor

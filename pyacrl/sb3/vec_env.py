@@ -1,0 +1,151 @@
+"""A batch of native envs behind Stable-Baselines3's VecEnv interface."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers import TimeLimit
+from stable_baselines3.common import vec_env
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
+
+from pyacrl import checks
+from pyacrl.arrays import Array
+from pyacrl.envs import make_vec
+from pyacrl.envs.per_env import split_info
+from pyacrl.sb3.monitors import AnyMonitor, new_monitor, record_step
+
+_TRUNCATED = "TimeLimit.truncated"
+_OF_MONITOR = (
+    *("episode_returns", "episode_lengths", "episode_times", "total_steps", "rewards"),
+    *("get_episode_rewards", "get_episode_lengths", "get_episode_times", "get_total_steps"),
+)
+
+
+class VecEnv(vec_env.VecEnv):
+    """In place of SB3's `make_vec_env(env_id, n_envs, seed, ...)`, with the same episodes.
+
+    As there, each env has a Monitor; `monitor=False` leaves them out, for use under VecMonitor.
+    Other keywords go to `pyacrl.make_vec`, and `num_envs` is another name for `n_envs`.
+    """
+
+    def __init__(
+        self,
+        env_id: str,
+        n_envs: int = 1,
+        seed: int | None = None,
+        *,
+        monitor: bool = True,
+        monitor_dir: str | os.PathLike[str] | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        if not checks.flag("monitor", monitor) and monitor_dir is not None:
+            raise ValueError("monitor_dir needs monitor=True")
+        settings = {
+            "num_envs": n_envs,
+            "render_mode": "rgb_array",
+            **settings,
+            **(env_kwargs or {}),
+        }
+        self.vector_env = envs = make_vec(
+            env_id, autoreset_mode=AutoresetMode.SAME_STEP, **settings
+        )
+        if envs.place.is_gpu:
+            raise ValueError("SB3 exchanges NumPy arrays with its envs, so device must be 'cpu'")
+        if isinstance(envs.single_observation_space, spaces.Tuple):
+            raise TypeError(f"SB3 cannot use the Tuple observations of {env_id}")
+        self.monitors: list[AnyMonitor] = []
+        for env in range(envs.num_envs if monitor else 0):
+            path = None if monitor_dir is None else os.path.join(monitor_dir, str(env))
+            self.monitors.append(new_monitor(env_id, path))
+        self._actions: Array = None
+        self._has_reset = False
+        super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
+        if "render_fps" in envs.metadata:
+            self.metadata["render_fps"] = envs.metadata["render_fps"]
+        self.seed(seed)  # None draws from NumPy's global stream, as in make_vec_env
+
+    def reset(self) -> Array:
+        envs, count = self.vector_env, self.num_envs
+        if all(options == self._options[0] for options in self._options):
+            observations, info = envs.reset(seed=self._seeds, options=self._options[0])
+            self.reset_infos = split_info(info, count)
+        else:
+            if not self._has_reset:  # a partial reset needs the others to have begun
+                envs.reset()
+            for env, options in enumerate(self._options):
+                only = {**options, "reset_mask": np.arange(count) == env}
+                observations, info = envs.reset(seed=self._seeds, options=only)
+                self.reset_infos[env] = split_info(info, count)[env]
+        for monitor in self.monitors:
+            monitor.reset()
+        self._has_reset = True
+        self._reset_seeds()
+        self._reset_options()
+        return observations
+
+    def step_async(self, actions: Array) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observations, rewards, terminated, truncated, info = self.vector_env.step(self._actions)
+        dones = terminated | truncated
+        infos, ended = split_info(info, self.num_envs), dones.nonzero()[0].tolist()
+        for each in infos:
+            each[_TRUNCATED] = False
+        for env in ended:
+            fresh = self.reset_infos[env] = infos[env]
+            del fresh[_TRUNCATED]
+            infos[env] = fresh.pop("final_info")
+            infos[env][_TRUNCATED] = not terminated[env]
+            infos[env]["terminal_observation"] = fresh.pop("final_obs")
+        if self.monitors:
+            record_step(self.monitors, rewards, ended, infos)
+        return observations, rewards.astype(np.float32), dones, infos
+
+    def close(self) -> None:
+        self.vector_env.close()
+        for monitor in self.monitors:
+            monitor.close()
+
+    def get_images(self) -> Sequence[Array]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(
+                f"images need render_mode='rgb_array', not {self.render_mode!r}", stacklevel=2
+            )
+            return [None] * self.num_envs
+        return list(self.vector_env.render() or ())
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        values: Sequence[Any]
+        if attr_name in _OF_MONITOR and self.monitors:
+            values = [getattr(monitor, attr_name) for monitor in self.monitors]
+        elif attr_name == "render_mode":
+            values = [self.vector_env.render_mode] * self.num_envs
+        else:
+            raise AttributeError(attr_name)
+        return [values[env] for env in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        raise AttributeError(attr_name)
+
+    def env_method(
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
+    ) -> list[Any]:
+        return [method(*args, **kwargs) for method in self.get_attr(method_name, indices)]
+
+    def env_is_wrapped(
+        self,
+        wrapper_class: type[gymnasium.Wrapper[Any, Any, Any, Any]],
+        indices: VecEnvIndices = None,
+    ) -> list[bool]:
+        is_wrapped = (bool(self.monitors) and issubclass(Monitor, wrapper_class)) or (
+            self.vector_env.max_episode_steps > 0 and issubclass(TimeLimit, wrapper_class)
+        )
+        return [is_wrapped for _ in self._get_indices(indices)]
