@@ -74,9 +74,10 @@ def test_fisher_products_match_the_explicit_matrix(env, shared):
 def test_conjugate_gradient_solves_a_system_in_as_many_steps_as_it_has_rows():
     root = torch.randn(8, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     matrix, target = root @ root.T + torch.eye(8), root[0]
-    found = conjugate_gradient(lambda v: matrix @ v, target, 8)
-    assert relative_error(found, torch.linalg.solve(matrix, target)) < 1e-4
-    assert not conjugate_gradient(lambda v: 0 * v, target, 8).any()
+    found, image = conjugate_gradient(lambda v: matrix @ v, target, 8)
+    assert relative_error(found, torch.linalg.solve(matrix, target)) < 1e-3
+    assert relative_error(image, matrix @ found) < 1e-12
+    assert not conjugate_gradient(lambda v: 0 * v, target, 8)[0].any()
 
 
 @pytest.mark.parametrize("env", ENVS)

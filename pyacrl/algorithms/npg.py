@@ -27,7 +27,7 @@ class NPG(Agent[NPGConfig]):
         (batch,) = self.minibatches()
         if config.normalize_advantage:
             batch = batch._replace(advantages=losses.standardize(batch.advantages))
-        actor = LocalPolicy(self.policy, batch, self.buffer.action_layout)
+        actor = LocalPolicy(self.policy, batch, self.buffer.action_layout, self.engine == "fused")
         self._critic_parameters = actor.other_parameters
 
         step = actor.natural_step(config.target_kl, config.cg_damping, config.cg_max_steps)

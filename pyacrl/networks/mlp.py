@@ -60,10 +60,11 @@ class MlpPolicy(nn.Module):
         initial = torch.full((actions.width,), float(log_std_init))
         self.log_std = None if actions.choices else nn.Parameter(initial)
 
-    def forward(self, observations: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, observations: Tensor, with_critic: bool = True) -> tuple[Tensor, ...]:
         features = self.trunk(observations.reshape(len(observations), -1))
         outputs = self.actor(features)
-        values = () if self.critic is None else (self.critic(features).squeeze(-1),)
+        critic = self.critic if with_critic else None
+        values = () if critic is None else (critic(features).squeeze(-1),)
         return (outputs, *values) if self.log_std is None else (outputs, self.log_std, *values)
 
 

@@ -1,10 +1,11 @@
 """Calls any policy module and checks what it returns."""
 
 import contextlib
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyacrl.networks.distributions import Categorical, Distribution, Gaussian
 from pyacrl.spaces import Layout
@@ -22,7 +23,11 @@ class Outputs(NamedTuple):
 
 
 def run_policy(
-    policy: nn.Module, features: Tensor, actions: Layout, precision: str, has_critic: bool = True
+    policy: Callable[[Tensor], Any],
+    features: Tensor,
+    actions: Layout,
+    precision: str,
+    has_critic: bool = True,
 ) -> Outputs:
     """Without a critic, values are 0, whether or not the policy returns any."""
     # No cache of cast weights: a captured graph would keep using it after the weights moved.

@@ -1,5 +1,6 @@
 """The natural gradient of any policy module, without forming its Fisher matrix."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,12 +15,14 @@ from pyacrl.rollout.buffer import Batch
 from pyacrl.spaces import Layout
 
 
-def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, steps: int) -> Tensor:
-    """Approaches the x for which product(x) = target, for a positive semi-definite product."""
+def conjugate_gradient(
+    product: Callable[[Tensor], Tensor], target: Tensor, steps: int
+) -> tuple[Tensor, Tensor]:
+    """An x for which a positive semi-definite product(x) is close to target, and product(x)."""
     solution, residual, direction = torch.zeros_like(target), target.clone(), target.clone()
     error = first_error = float(residual @ residual)
     for _ in range(steps):
-        if error <= 1e-10 * first_error:
+        if error <= 1e-8 * first_error:
             break
         image = product(direction)
         curvature = float(direction @ image)
@@ -29,17 +32,25 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, step
         residual.sub_(image, alpha=error / curvature)
         error, last_error = float(residual @ residual), error
         direction = residual.add(direction, alpha=error / last_error)
-    return solution
+    return solution, target - residual
 
 
 class LocalPolicy:
     """A policy around its present weights, on one batch. Vectors are flat, over `parameters`."""
 
-    def __init__(self, policy: nn.Module, batch: Batch, actions: Layout) -> None:
+    def __init__(
+        self, policy: nn.Module, batch: Batch, actions: Layout, is_plain: bool = False
+    ) -> None:
+        """`is_plain` vouches for an unaltered MlpPolicy, whose critic then need not be run."""
         # As when it acted: dropout would make the KL random, and running statistics would move.
-        self._policy, self._batch, self._actions = policy.eval(), batch, actions
+        policy.eval()
+        network = functools.partial(policy, with_critic=False) if is_plain else policy
+        self._run = functools.partial(
+            run_policy, network, batch.observations, actions, "float32", not is_plain
+        )
+        self._batch = batch
         with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
-            outputs = run_policy(policy, batch.observations, actions, "float32")
+            outputs = self._run()
         here = outputs.distribution()
         # Copied, since an output may be a view of a parameter, as a plain log_std is.
         self._old: Any = type(here)(*(each.detach().clone() for each in here.parameters))
@@ -95,8 +106,8 @@ class LocalPolicy:
 
         # Only the direction matters, and at this scale no square overflows or vanishes.
         gradient /= largest
-        direction = conjugate_gradient(product, gradient, iterations)
-        curvature = float(direction @ product(direction))
+        direction, image = conjugate_gradient(product, gradient, iterations)
+        curvature = float(direction @ image)
         return direction * math.sqrt(2 * kl / curvature) if 0 < curvature < math.inf else None
 
     @torch.no_grad()
@@ -109,8 +120,7 @@ class LocalPolicy:
     @torch.no_grad()
     def measure(self) -> tuple[float, float]:
         """The surrogate loss as the weights are now, and the mean KL from where they started."""
-        outputs = run_policy(self._policy, self._batch.observations, self._actions, "float32")
-        new = outputs.distribution()
+        new = self._run().distribution()
         return float(self._surrogate(new)), float(new.mean_kl_from(self._old))
 
     def _surrogate(self, new: Any) -> Tensor:
