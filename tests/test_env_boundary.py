@@ -91,7 +91,7 @@ def test_bad_actions_are_named_and_change_nothing(env_id, actions, message, any_
 @pytest.mark.parametrize("env_id", native_envs())
 def test_an_autoreset_ignores_its_action(env_id, any_back_end):
     results = []
-    for filler in (0, 2**30 if native_envs()[env_id].action_choices else np.nan):
+    for filler in (0, 2**30 if not native_envs()[env_id].action_space().shape else np.nan):
         envs = started(env_id, device=any_back_end, max_episode_steps=1)
         envs.step([0] * 4)
         results.append([to_numpy(array).tobytes() for array in envs.step([filler] * 4)[:4]])
@@ -146,7 +146,7 @@ def test_bad_resets_are_named_and_change_nothing(arguments, message):
         ("CartPole-v1", {"num_envs": 0}, "num_envs must be at least 1"),
         ("CartPole-v1", {"max_episode_steps": 0}, "max_episode_steps must be at least 1"),
         ("CartPole-v1", {"autoreset_mode": "same_step"}, "did you mean 'SameStep'"),
-        ("CartPole-v1", {"render_mode": "ansi"}, "unknown render_mode"),
+        ("CartPole-v1", {"render_mode": "ansi"}, "render_mode 'ansi'"),
         ("CartPole-v1", {"threads": 0}, "threads"),
         ("CartPole-v1", {"g": 3}, "unknown keyword 'g'"),
         ("Pendulum-v1", {"g": np.inf}, "g must be"),

@@ -19,14 +19,17 @@ struct Bound {
   }
 };
 
+struct BoundEnvType {
+  EnvType type;
+  Arrays arrays = {};  // the table, if it has one
+};
+
 struct BoundEnvs : Bound {
   const EnvType* type;
   EnvState state;
   std::unique_ptr<EnvBatch> batch;
 
-  Index observation_size() const {
-    return type->observation_classes ? 1 : Index(type->description.observation_low.size());
-  }
+  Index observation_size() const { return type->observation_size; }
   DType observation_dtype() const { return type->observation_classes ? DType::i64 : DType::f32; }
   // Room for one observation of each env.
   void* observations(Arrays& call, py::handle source, const char* name) const {
@@ -49,6 +52,7 @@ struct BoundStorage : Bound {
   const void* observations(Arrays& call, py::handle source, Index& count) const;
 };
 
+void bind_env_types(py::module_&);
 void bind_envs(py::module_&);
 void bind_returns(py::module_&);
 void bind_storage(py::module_&);

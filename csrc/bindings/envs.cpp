@@ -15,34 +15,16 @@ Numbers to_numbers(const std::vector<double>& values, const EnvDescription::Defa
   return numbers;
 }
 
-py::list describe_envs() {
-  py::list all;
-  for (const EnvType& type : built_in_envs()) {
-    const EnvDescription& env = type.description;
-    all.append(py::dict("id"_a = env.id, "max_episode_steps"_a = env.max_episode_steps,
-                        "state_size"_a = type.state_size, "action_choices"_a = type.action_choices,
-                        "observation_low"_a = env.observation_low,
-                        "observation_high"_a = env.observation_high,
-                        "action_low"_a = env.action_low, "action_high"_a = env.action_high,
-                        "keywords"_a = py::dict(py::cast(env.keywords)),
-                        "reset_options"_a = py::dict(py::cast(env.reset_options))));
-  }
-  return all;
-}
-
-std::unique_ptr<BoundEnvs> make_envs(const std::string& id, const std::vector<double>& keywords,
+std::unique_ptr<BoundEnvs> make_envs(const BoundEnvType& bound, const std::vector<double>& keywords,
                                      int count, int time_limit, int threads, py::handle variables,
                                      py::handle streams, py::handle elapsed, py::handle ended,
                                      py::handle fault) {
-  const auto& types = built_in_envs();
-  const auto type = std::find_if(types.begin(), types.end(),
-                                 [&](const EnvType& each) { return each.description.id == id; });
-  require(type != types.end(), "no such native env");
+  const EnvType* type = &bound.type;
   require(count > 0 && time_limit >= 0, "count must be positive and time_limit not negative");
   auto envs = std::make_unique<BoundEnvs>();
-  Arrays& arrays = envs->arrays;
+  Arrays& arrays = envs->arrays = Arrays::beside(bound.arrays);
   envs->threads = threads;
-  envs->type = &*type;
+  envs->type = type;
   envs->state = {count,
                  time_limit,
                  arrays.get<double>(variables, "variables", Index(count) * type->state_size),
@@ -73,7 +55,7 @@ void reset(BoundEnvs& envs, const std::vector<double>& options, py::handle mask,
 // Returns false if a fault is known. On a GPU it stays in the fault array until someone looks.
 bool step(BoundEnvs& envs, int autoreset, bool sampled, py::handle actions, py::handle observations,
           py::handle final_observations, py::handle rewards, py::handle terminated,
-          py::handle truncated) {
+          py::handle truncated, py::handle final_variables) {
   require(autoreset >= 0 && autoreset <= int(Autoreset::disabled), "unknown autoreset mode");
   Arrays call = Arrays::beside(envs.arrays);
   const Index count = envs.state.count;
@@ -96,6 +78,8 @@ bool step(BoundEnvs& envs, int autoreset, bool sampled, py::handle actions, py::
         static_cast<float*>(call.take(std::move(reward_array), "rewards", DType::f32, count, true));
   step.terminated = call.get<std::uint8_t>(terminated, "terminated", count);
   step.truncated = call.get<std::uint8_t>(truncated, "truncated", count);
+  step.final_variables =
+      call.optional<double>(final_variables, "final_variables", count * envs.type->state_size);
   bool sound = true;
   envs.run([&](const Executor& executor) {
     envs.batch->step(executor, step);
@@ -107,12 +91,14 @@ bool step(BoundEnvs& envs, int autoreset, bool sampled, py::handle actions, py::
 }  // namespace
 
 void bind_envs(py::module_& module) {
-  module.def("describe_envs", describe_envs);
+  bind_env_types(module);
   py::class_<BoundEnvs>(module, "Envs", py::module_local())
-      .def(py::init(&make_envs))
+      .def(py::init(&make_envs), py::keep_alive<1, 2>())
       .def("seed", seed)
       .def("reset", reset)
-      .def("step", step);
+      .def("step", step, "autoreset"_a, "sampled"_a, "actions"_a, "observations"_a,
+           "final_observations"_a, "rewards"_a, "terminated"_a, "truncated"_a,
+           "final_variables"_a = py::none());
 }
 
 }  // namespace pyacrl

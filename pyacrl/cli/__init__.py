@@ -8,6 +8,7 @@ from collections.abc import Sequence
 _COMMANDS = {
     "train": "train an agent and evaluate it",
     "envs": "list the native envs and their presets",
+    "new-env": "start a C++ env of your own",
     "info": "show the instruction set, the threads and CUDA",
 }
 
@@ -19,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     # Each command parses its own options, so that only the one in use is imported.
-    command = parser.parse_args(arguments[:1]).command
+    command = parser.parse_args(arguments[:1]).command.replace("-", "_")
     try:
         importlib.import_module(f"{__name__}.{command}").main(arguments[1:])
     except KeyboardInterrupt:

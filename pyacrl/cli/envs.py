@@ -1,8 +1,11 @@
 """`pyacrl envs`."""
 
 import argparse
+import sys
 from collections.abc import Sequence
+from typing import Any
 
+from gymnasium import spaces
 from rich.console import Console
 from rich.table import Table
 
@@ -18,17 +21,24 @@ def main(arguments: Sequence[str]) -> None:
     table.add_column("Env", no_wrap=True)
     for heading in ("Observation", "Action", "Limit", "Keywords", "Presets"):
         table.add_column(heading, overflow="fold")
-    for env in native_envs().values():
+    for env_id in native_envs():
+        try:
+            env = native_envs()[env_id]
+        except (ImportError, ValueError) as error:
+            print(f"pyacrl: {env_id} cannot be loaded: {error}", file=sys.stderr)
+            continue
         table.add_row(
             env.id,
-            f"Box({len(env.observation_low)})",
-            f"Discrete({env.action_choices})"
-            if env.action_choices
-            else f"Box({len(env.action_low)})",
-            str(env.max_episode_steps),
+            _brief(env.observation_space()),
+            _brief(env.action_space()),
+            str(env.max_episode_steps or "none"),
             " ".join(env.keywords),
             " ".join(name for name, by_env in all_presets().items() if env.id in by_env),
         )
     console = Console(markup=False)
     console.width = console.width if console.is_terminal else 160
     console.print(table)
+
+
+def _brief(space: spaces.Space[Any]) -> str:
+    return f"Box({space.shape[0]})" if isinstance(space, spaces.Box) else str(space)

@@ -2,16 +2,21 @@
 
 from typing import Any
 
+from pyacrl.envs import registration
 from pyacrl.envs.catalog import native_envs
+from pyacrl.envs.table import Table
 from pyacrl.envs.vector import NativeVectorEnv
 
-__all__ = ["NativeVectorEnv", "make_vec", "native_envs"]
+__all__ = ["NativeVectorEnv", "Table", "make_vec", "native_envs"]
 
 
-def make_vec(env_id: str, num_envs: int = 1, **settings: Any) -> NativeVectorEnv:
-    """`num_envs` copies of a native env, as a `gymnasium.vector.VectorEnv`.
+def make_vec(env_id: str | Table, num_envs: int = 1, **settings: Any) -> NativeVectorEnv:
+    """`num_envs` copies of a native env or of a `Table`, as a `gymnasium.vector.VectorEnv`.
 
     Takes `autoreset_mode`, `max_episode_steps`, `device`, `threads`, `render_mode` and the env's
     own keywords. A seed gives the episodes that Gymnasium's `SyncVectorEnv` would.
     """
     return NativeVectorEnv(env_id, num_envs, **settings)
+
+
+registration.register()

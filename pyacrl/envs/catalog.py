@@ -1,66 +1,64 @@
-"""What the compiled envs say about themselves, and checks of users' settings against that."""
+"""Every native env by id."""
 
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-from gymnasium import spaces
-
 from pyacrl import checks, native
+from pyacrl.envs import death_overs
+from pyacrl.envs.grids import grids
+from pyacrl.envs.kinds import CompiledType, EnvType, TabularType
+from pyacrl.envs.plugins import plugins
+from pyacrl.envs.table import Table
 
-_LARGEST_SETTING = 1e6  # keeps every env's float32 observations finite
-
-
-@dataclass(frozen=True)
-class EnvType:
-    id: str
-    max_episode_steps: int
-    state_size: int
-    action_choices: int
-    observation_low: list[float]
-    observation_high: list[float]
-    action_low: list[float]
-    action_high: list[float]
-    keywords: dict[str, float]
-    reset_options: dict[str, float]
-
-    def observation_space(self) -> spaces.Space[Any]:
-        return _box(self.observation_low, self.observation_high)
-
-    def action_space(self) -> spaces.Space[Any]:
-        if self.action_choices:
-            return spaces.Discrete(self.action_choices)
-        return _box(self.action_low, self.action_high)
-
-    def keyword_values(self, given: Mapping[str, Any]) -> list[float]:
-        return list(_with_defaults(f"{self.id} keyword", given, self.keywords).values())
-
-    def option_values(self, given: Mapping[str, Any]) -> list[float]:
-        options = _with_defaults(f"{self.id} reset option", given, self.reset_options)
-        if "low" not in options:  # half-widths of a symmetric range
-            return [checks.number(name, value) for name, value in options.items()]
-        if options["low"] > options["high"]:
-            raise ValueError(f"low ({options['low']}) must not exceed high ({options['high']})")
-        return list(options.values())
+NAMESPACE = "pyacrl"  # in Gymnasium's registry
 
 
-def _box(low: list[float], high: list[float]) -> spaces.Box:
-    return spaces.Box(np.array(low, np.float32), np.array(high, np.float32))
+class _Catalog(Mapping[str, EnvType]):
+    """Loads on use, so that a broken plugin fails alone. Also knows ids with their namespace."""
 
+    def __init__(self, loaders: Mapping[str, Callable[[], EnvType]]) -> None:
+        self._loaders = {env_id: functools.cache(load) for env_id, load in loaders.items()}
 
-def _with_defaults(
-    what: str, given: Mapping[str, Any], defaults: dict[str, float]
-) -> dict[str, float]:
-    checks.known_names(what, given, defaults)
-    values = {name: int(v) if isinstance(v, bool | np.bool_) else v for name, v in given.items()}
-    return {
-        name: checks.number(name, values.get(name, default), -_LARGEST_SETTING, _LARGEST_SETTING)
-        for name, default in defaults.items()
-    }
+    def __getitem__(self, env_id: str) -> EnvType:
+        return self._loaders[_bare(env_id)]()
+
+    def __contains__(self, env_id: object) -> bool:
+        return _bare(env_id) in self._loaders
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._loaders)
+
+    def __len__(self) -> int:
+        return len(self._loaders)
 
 
 @functools.cache
-def native_envs() -> dict[str, EnvType]:
-    return {fields["id"]: EnvType(**fields) for fields in native.cpu().describe_envs()}
+def native_envs() -> Mapping[str, EnvType]:
+    compiled = {id: functools.partial(_built_in, id) for id in native.cpu().EnvType.built_in_ids()}
+    own = {"DeathOvers-v0": lambda: _tabular("DeathOvers-v0", death_overs.table)}
+    built_in: dict[str, Callable[[], EnvType]] = {**compiled, **grids(), **own}
+    return _Catalog(built_in | {id: load for id, load in plugins().items() if id not in built_in})
+
+
+def env_type(env: str | Table | Mapping[str, Any]) -> EnvType:
+    """Takes an id, a table, or a table's settings."""
+    given = Table(**env) if isinstance(env, Mapping) else env
+    if isinstance(given, Table):
+        return _tabular(given.name, lambda: given)
+    return native_envs()[checks.choice("native env", given, native_envs())]
+
+
+def _bare(env_id: object) -> str:
+    return str(env_id).removeprefix(f"{NAMESPACE}:").removeprefix(f"{NAMESPACE}/")
+
+
+def _built_in(env_id: str) -> CompiledType:
+    def load(backend: native.Backend) -> Any:
+        return backend.EnvType.from_id(env_id)
+
+    return CompiledType(load=load, has_twin=True, **load(native.cpu()).describe())
+
+
+def _tabular(env_id: str, table: Callable[[], Table]) -> TabularType:
+    return TabularType(id=env_id, max_episode_steps=0, has_twin=False, build=lambda _: table())

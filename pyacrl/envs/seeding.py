@@ -26,3 +26,23 @@ def seed_words(seed: Any, count: int) -> tuple[np.ndarray[Any, Any], np.ndarray[
 def _split(seed: Any) -> tuple[int, int]:
     high, low = divmod(checks.integer("seed", seed, 0, _LIMIT), 2**64)
     return low, high
+
+
+def stream_of(generator: Any) -> np.ndarray[Any, Any]:
+    """A NumPy generator's position, as a native stream."""
+    if not isinstance(getattr(generator, "bit_generator", None), np.random.PCG64):
+        raise TypeError(f"np_random must be a PCG64 Generator, not {generator!r}")
+    position = generator.bit_generator.state["state"]
+    return np.frombuffer((position["inc"] << 128 | position["state"]).to_bytes(32, "little"), "<i8")
+
+
+def move_generator(generator: np.random.Generator, stream: np.ndarray[Any, Any]) -> None:
+    increment, state = divmod(int.from_bytes(stream.tobytes(), "little"), 2**128)
+    bits = generator.bit_generator
+    bits.state = {**bits.state, "state": {"state": state, "inc": increment}}
+
+
+def generator_from(stream: np.ndarray[Any, Any]) -> np.random.Generator:
+    generator = np.random.default_rng(0)
+    move_generator(generator, stream)
+    return generator

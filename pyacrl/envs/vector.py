@@ -3,6 +3,7 @@
 import functools
 import math
 import secrets
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,9 +13,11 @@ from gymnasium.vector.utils import batch_space
 
 from pyacrl import checks, machine, native
 from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, INT64, Array, place_of, to_numpy
-from pyacrl.envs import rendering
-from pyacrl.envs.catalog import native_envs
+from pyacrl.envs import attributes, infos, rendering
+from pyacrl.envs.catalog import env_type
+from pyacrl.envs.kinds import EnvType
 from pyacrl.envs.seeding import seed_words
+from pyacrl.envs.table import NumpyArray, Table
 
 if TYPE_CHECKING:
     import torch
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 # In the order of the native enumeration.
 AUTORESET_MODES = (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED)
 _SETTINGS = ("autoreset_mode", "max_episode_steps", "device", "threads", "render_mode")
+_ARRAYS = ("_variables", "_streams", "_elapsed", "_ended")
 
 
 class NativeVectorEnv(VectorEnv[Array, Array, Array]):
@@ -29,7 +33,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
 
     def __init__(
         self,
-        env_id: str,
+        env_id: str | Table | Mapping[str, Any],
         num_envs: int = 1,
         *,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
@@ -40,51 +44,46 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         **keywords: Any,
     ) -> None:
         self._renderer: rendering.Renderer | None = None
-        self.env_id = checks.choice("native env", env_id, native_envs())
-        self._type = native_envs()[env_id]
+        kind = env_type(env_id)
+        self.env_id = kind.id
         self.num_envs = count = checks.integer("num_envs", num_envs)
-        checks.known_names("keyword", keywords, [*self._type.keywords, *_SETTINGS])
-        self.keywords = keywords
+        checks.known_names("keyword", keywords, [*kind.keywords, *_SETTINGS])
+        self.type = kind = kind.with_keywords(keywords)
+        self.keywords = {name: kind.keywords[name] for name in keywords}
+        self.table = table = kind.table
+        self._source = table if table and not isinstance(env_id, str) else kind.id
         self.autoreset_mode = _parse_mode(autoreset_mode)
-        self.max_episode_steps = _parse_time_limit(max_episode_steps, self._type.max_episode_steps)
+        self.max_episode_steps = _parse_time_limit(max_episode_steps, kind.max_episode_steps)
         self.threads = machine.thread_count(threads)
         self.place = place = place_of(device)
-        self.metadata = {
-            "autoreset_mode": self.autoreset_mode,
-            "render_modes": list(rendering.MODES),
-        }
+        self.metadata = {"autoreset_mode": self.autoreset_mode} | rendering.render_metadata(kind)
         self.render_mode = render_mode
-        if render_mode is not None:
-            checks.choice("render_mode", render_mode, rendering.MODES)
-            self._renderer = rendering.Renderer(env_id, render_mode)
-            self.metadata["render_fps"] = self._renderer.fps
 
-        self.single_observation_space = self._type.observation_space()
-        self.single_action_space = self._type.action_space()
-        self._observation_shape = (count, len(self._type.observation_low))
-        self._action_shape = (count, *(self.single_action_space.shape or ()))
-        self._action_dtype = INT64 if self._type.action_choices else FLOAT32
+        self.single_observation_space = observed = kind.observation_space()
+        self.single_action_space = controlled = kind.action_space()
+        self.has_action_masks = table is not None and table.action_masks is not None
+        self._observation_shape = (count, *(observed.shape or ()))
+        self._observation_dtype = np.dtype(observed.dtype)
+        self._action_shape = (count, *(controlled.shape or ()))
+        self._action_dtype = np.dtype(controlled.dtype)
         self._reward_dtype = FLOAT32 if place.is_gpu else FLOAT64
         self._mode = AUTORESET_MODES.index(self.autoreset_mode)
         self._is_same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
+        self._infos = None if table is None else infos.TableInfos(table, place)
         self._is_running = False
 
-        bytes_per_env = 8 * self._type.state_size + 8 * self._observation_shape[1] + 80
-        place.require_memory(count * bytes_per_env, f"a batch of {count:,} envs")
-        self._variables = place.zeros((self._type.state_size, count), FLOAT64)
+        size = 8 * math.prod(self._observation_shape) + count * (8 * kind.state_size + 80)
+        place.require_memory(size, f"a batch of {count:,} envs")
+        self._variables = place.zeros((kind.state_size, count), FLOAT64)
         self._streams = place.zeros((count, 4), INT64)
         self._elapsed = place.zeros(count, np.dtype(np.int32))
         self._ended = place.zeros(count, BOOL)
         self._fault = place.cast([math.inf], FLOAT64, "fault")
-        self.core = place.backend.Envs(
-            env_id,
-            self._type.keyword_values(keywords),
-            count,
-            max(self.max_episode_steps, 0),
-            self.threads,
-            *(self._variables, self._streams, self._elapsed, self._ended, self._fault),
-        )
-        self._is_seeded = False
+        self.core = self._make_core(kind)
+        self._seed(*seed_words(secrets.randbits(126), count))
+        if render_mode is not None:
+            checks.choice(f"{kind.id} render_mode", render_mode, self.metadata["render_modes"])
+            self._renderer = rendering.Renderer(kind, render_mode, count)
 
     # Batched spaces hold arrays of bounds for every env, so they are built only if asked for.
     @functools.cached_property
@@ -100,6 +99,11 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         """The float64 state, [num_envs, state size]. It is a view: writing to it moves the envs."""
         return self._variables.T
 
+    @property
+    def streams(self) -> Array:
+        """Each env's PCG64 state and increment, as [num_envs, 4] words. It is a view too."""
+        return self._streams
+
     def sibling(self, num_envs: int, **changes: Any) -> "NativeVectorEnv":
         """A new batch of the same env with the same keywords and time limit."""
         settings: dict[str, Any] = {
@@ -107,39 +111,48 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
             "device": self.place.name,
             "threads": self.threads,
         }
-        return NativeVectorEnv(self.env_id, num_envs, **(settings | self.keywords | changes))
+        return NativeVectorEnv(self._source, num_envs, **(settings | self.keywords | changes))
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Array, dict[str, Any]]:
         self._require_open()
-        place, options = self.place, dict(options or {})
+        options = dict(options or {})
         mask = self._parse_mask(options.pop("reset_mask")) if "reset_mask" in options else None
-        option_values = self._type.option_values(options)
-        seeds = None if seed is None else seed_words(seed, self.num_envs)
-        if not self._is_seeded and (seeds is None or not seeds[1].all()):
-            self._seed(*seed_words(secrets.randbits(126), self.num_envs))
-        if seeds is not None:
-            self._seed(seeds[0], seeds[1] if mask is None else seeds[1] & to_numpy(mask))
-
-        observations = place.empty(self._observation_shape, FLOAT32)
-        self.core.reset(option_values, mask, observations)
+        option_values = self.type.option_values(options)
+        if seed is not None:
+            words, chosen = seed_words(seed, self.num_envs)
+            self._seed(words, chosen if mask is None else chosen & to_numpy(mask))
+            if type(seed) is int:
+                super().reset(seed=seed)  # the batch's own `np_random`, which wrappers may use
+        observations = self._restart(option_values, mask)
         self._is_running = True
         if self.render_mode == "human":
             self.render()
-        return observations, {}
+        return observations, self._infos.info(self._variables, mask) if self._infos else {}
 
     def step(self, actions: Array) -> tuple[Array, Array, Array, Array, dict[str, Any]]:
         if not self._is_running:
             self._require_running("step")
-        place, count = self.place, self.num_envs
+        place, count, table_infos = self.place, self.num_envs, self._infos
         actions = place.convert(actions, self._action_dtype, self._action_shape, "actions")
-        observations = place.empty(self._observation_shape, FLOAT32)
-        final = place.empty(self._observation_shape, FLOAT32) if self._is_same_step else None
+        observations = place.empty(self._observation_shape, self._observation_dtype)
+        final = final_state = None
+        if self._is_same_step:
+            final = place.empty(self._observation_shape, self._observation_dtype)
+            final_state = place.zeros(self._variables.shape, FLOAT64) if table_infos else None
         rewards = place.empty(count, self._reward_dtype)
         terminated, truncated = place.empty(count, BOOL), place.empty(count, BOOL)
         is_sound = self.core.step(
-            self._mode, False, actions, observations, final, rewards, terminated, truncated
+            self._mode,
+            False,
+            actions,
+            observations,
+            final,
+            rewards,
+            terminated,
+            truncated,
+            final_state,
         )
         if not is_sound or (place.is_gpu and not place.is_capturing()):
             self.check()
@@ -147,8 +160,22 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
             self._renderer.last_actions = to_numpy(actions).copy()
             if self.render_mode == "human":
                 self.render()
-        info = {} if final is None else self._final_info(final, terminated | truncated)
+        info = table_infos.info(self._variables) if table_infos else {}
+        if final is not None:
+            ended = terminated | truncated
+            details = table_infos.info(final_state, ended) if table_infos else {}
+            info |= infos.final_info(place, final, ended, details)
         return observations, rewards, terminated, truncated, info
+
+    def observe(self) -> Array:
+        """The observations of the present state."""
+        self._require_running("observe")
+        return self._restart(self.type.option_values({}), self.place.zeros(self.num_envs, BOOL))
+
+    def action_masks(self) -> Array | None:
+        """Bools, [num_envs, actions], for the present state, or None if this env has no masks."""
+        masks = self._infos.masks(self._variables) if self._infos else None
+        return None if masks is None else masks != 0
 
     def check(self) -> None:
         """Raises the error that made `step` hold still. Only a replayed CUDA graph needs to ask."""
@@ -162,15 +189,85 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
                 f"env {env} of {self.env_id} has ended and autoreset is disabled: "
                 "call reset(options={'reset_mask': terminated | truncated}) first"
             )
-        choices = self._type.action_choices
+        choices = getattr(self.single_action_space, "n", 0)
         problem = f"outside 0 to {choices - 1}" if choices else "not finite"
         raise ValueError(f"the action for env {env} of {self.env_id} is {problem}")
 
-    def render(self) -> tuple[Any, ...] | None:
+    def render(self) -> tuple[Any, ...]:
+        return tuple(self.render_one(i) for i in range(self.num_envs))
+
+    def render_one(self, index: int) -> Any:
         if self._renderer is None:
-            raise error.Error("to render, pass render_mode='rgb_array' or 'human' to make_vec")
+            raise error.Error("to render, make the env with a render_mode such as 'rgb_array'")
         self._require_running("render")
-        return self._renderer.draw(to_numpy(self.state), to_numpy(self._elapsed))
+        return self._renderer.draw(index, to_numpy(self.state[index]), int(self._elapsed[index]))
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each env's attribute, or the result of calling it."""
+        found = attributes.read(self, name)
+        return tuple(each(*args, **kwargs) if callable(each) else each for each in found)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """A list or a tuple holds a value for each env; anything else goes to all of them."""
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise ValueError(f"{name} needs a value per env: {self.num_envs}, not {len(values)}")
+        attributes.write(self, name, values)
+
+    def set_keywords(self, **keywords: Any) -> None:
+        """Changes the dynamics under the running episodes."""
+        if self.table is not None or self.place.is_gpu:  # a CUDA graph would keep the old ones
+            raise ValueError("the keywords of a table or of a batch on a GPU are fixed")
+        checks.known_names("keyword", keywords, self.type.keywords)
+        kind = self.type.with_keywords(keywords)
+        self.core, self.type, self.keywords = self._make_core(kind), kind, self.keywords | keywords
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, as data for JSON."""
+        source = self._source
+        return {
+            "env_id": source if isinstance(source, str) else source.settings(),
+            "num_envs": self.num_envs,
+            "autoreset_mode": self.autoreset_mode.value,
+            "max_episode_steps": self.max_episode_steps,
+            "device": self.place.name,
+            "threads": self.threads,
+            "render_mode": self.render_mode,
+        } | {name: _as_data(value) for name, value in self.keywords.items()}
+
+    def get_state(self) -> dict[str, NumpyArray]:
+        """Copies of all that `reset` and `step` change."""
+        arrays = {name: to_numpy(array).copy() for name, array in self._arrays().items()}
+        return arrays | {"running": np.array([self._is_running])}
+
+    def set_state(self, state: Mapping[str, Array]) -> None:
+        """Takes what `get_state` gave, for the same env and count, from any device."""
+        self._require_open()
+        place, models = self.place, self.get_state()
+        if state.keys() != models.keys():
+            raise ValueError(f"the state must hold {', '.join(models)}, not {', '.join(state)}")
+        given = {k: place.convert(state[k], v.dtype, v.shape, k) for k, v in models.items()}
+        for name, array in self._arrays().items():
+            array[:] = given[name].reshape(array.shape)
+        self._is_running = bool(given["running"].any())
+
+    def __getstate__(self) -> dict[str, Any]:
+        rebuilt = ("type", "table", "core", "place", "_infos", "_renderer", "_fault")
+        kept = {name: value for name, value in vars(self).items() if name not in rebuilt}
+        return kept | {"place": self.place.name}
+
+    def __setstate__(self, kept: dict[str, Any]) -> None:
+        settings = {name: kept[name] for name in _SETTINGS if name != "device"} | kept["keywords"]
+        NativeVectorEnv.__init__(
+            self, kept["_source"], kept["num_envs"], device=kept.pop("place"), **settings
+        )
+        for name in _ARRAYS:
+            getattr(self, name)[:] = kept.pop(name)
+        vars(self).update(kept)
 
     def close_extras(self, **_: Any) -> None:
         self._is_running = False
@@ -182,29 +279,26 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
 
     def _seed(self, words: Array, chosen: Array) -> None:
         self.core.seed(self.place.cast(words, INT64, "seed"), self.place.cast(chosen, BOOL, "seed"))
-        self._is_seeded = True
+
+    def _restart(self, option_values: list[float], mask: Array | None) -> Array:
+        observations = self.place.empty(self._observation_shape, self._observation_dtype)
+        self.core.reset(option_values, mask, observations)
+        return observations
+
+    def _arrays(self) -> dict[str, Array]:
+        return {name.lstrip("_"): getattr(self, name) for name in _ARRAYS}
+
+    def _make_core(self, kind: EnvType) -> Any:
+        sizes = self.num_envs, max(self.max_episode_steps, 0), self.threads
+        return self.place.backend.Envs(
+            *kind.dynamics(self.place), *sizes, *self._arrays().values(), self._fault
+        )
 
     def _parse_mask(self, mask: Any) -> Array:
         self._require_running("a partial reset")
         if to_numpy(mask, "reset_mask").dtype != BOOL:
             raise TypeError("reset_mask must be an array of bools")
         return self.place.convert(mask, BOOL, (self.num_envs,), "reset_mask").reshape(-1)
-
-    def _final_info(self, final: Array, ended: Array) -> dict[str, Any]:
-        if self.place.is_gpu:  # dense and always present, since asking which ended would wait
-            final.masked_fill_(~ended[:, None], math.nan)
-            return {"final_obs": final, "_final_obs": ended, "final_info": {}, "_final_info": ended}
-        (indices,) = ended.nonzero()
-        if not indices.size:
-            return {}
-        rows = np.empty(self.num_envs, object)
-        rows[indices] = np.fromiter(final[indices], object, indices.size)
-        return {
-            "final_obs": rows,
-            "_final_obs": ended,
-            "final_info": {},
-            "_final_info": ended.copy(),
-        }
 
     def _require_open(self) -> None:
         if self.closed:
@@ -225,5 +319,12 @@ def _parse_mode(mode: AutoresetMode | str) -> AutoresetMode:
 def _parse_time_limit(limit: int | None, default: int) -> int:
     """-1 lifts the limit, as in `gymnasium.make`."""
     if limit is None:
-        return default
+        return default or -1
     return -1 if limit == -1 else checks.integer("max_episode_steps", limit)
+
+
+def _as_data(keyword: Any) -> Any:
+    array = np.asarray(keyword)
+    if array.dtype.kind in "SU" and array.ndim == 2:  # a map, letter by letter
+        return ["".join(row) for row in array.astype(str)]
+    return array.astype(str).tolist() if array.dtype.kind == "S" else array.tolist()

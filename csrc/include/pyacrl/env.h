@@ -12,7 +12,8 @@
 //   };
 //
 // `Real` is a double in a GPU thread and a SIMD vector of doubles on a CPU, so branch with
-// `select`.
+// `select`. Either function may be written for plain doubles instead, with ordinary `if`s, and is
+// then called for one env at a time. Such a `step` may take a `Pcg64& random` as well.
 #pragma once
 
 #include "pyacrl/env_batch.h"

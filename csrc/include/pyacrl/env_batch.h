@@ -1,6 +1,7 @@
 // A batch of environments as its callers see it. It borrows all of its state from them.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
@@ -20,8 +21,9 @@ struct Numbers {
 struct EnvDescription {
   using Defaults = std::vector<std::pair<std::string, double>>;
   std::string id;
-  int max_episode_steps;
-  std::vector<double> observation_low, observation_high;
+  int max_episode_steps;  // 0 for none
+  std::vector<double> observation_low = {}, observation_high = {};
+  int observation_classes = 0;  // above 0: an observation is one int64 below this, not float32s
   std::vector<double> action_low = {}, action_high = {};  // empty for discrete actions
   Defaults keywords = {}, reset_options = {};
 };
@@ -49,6 +51,7 @@ struct Step {
   float* rewards32;
   std::uint8_t* terminated;
   std::uint8_t* truncated;
+  double* final_variables = nullptr;  // same_step only, if wanted: the state where an episode ended
 };
 
 class EnvBatch {
@@ -68,10 +71,9 @@ class EnvBatch {
 struct EnvType {
   EnvDescription description;
   int state_size, action_choices, action_size;
-  int observation_classes;  // above 0: an observation is one int64 below this, not float32s
-  std::unique_ptr<EnvBatch> (*make)(const Numbers& keywords, const EnvState&);
+  int observation_size, observation_classes;
+  bool step_draws;  // whether `step` takes random numbers
+  std::function<std::unique_ptr<EnvBatch>(const Numbers& keywords, const EnvState&)> make;
 };
-
-const std::vector<EnvType>& built_in_envs();
 
 }  // namespace pyacrl

@@ -1,10 +1,23 @@
 // Runs one env's dynamics over a batch: vector lanes, time limits, autoreset, final observations.
 #pragma once
 
+#include <stdexcept>
+
 #include "pyacrl/env.h"
 #include "pyacrl/parallel.h"
 
 namespace pyacrl {
+
+template <class Env, class Real>
+concept StepsOn = requires(const Env env, Real* numbers) { env.step(numbers, numbers); };
+template <class Env, class Real>
+concept ObservesOn = requires(const Env env, Real* numbers) { env.observe(numbers, numbers); };
+template <class Env>
+concept StepDraws =
+    requires(const Env env, double* numbers, Pcg64& random) { env.step(numbers, numbers, random); };
+// For an env whose observations have a size that is known only at run time.
+template <class Env>
+concept WritesObservations = requires { &Env::write_observation; };
 
 template <class Env>
 struct EnvKernels {
@@ -13,67 +26,91 @@ struct EnvKernels {
 
   Env env;
   EnvState state;
+  int action_choices;
+  bool observes_classes;
   Numbers default_options;
   float action_low[Env::kActionSize], action_high[Env::kActionSize];
 
   PYACRL_HD Pcg64 stream(Index i) const { return Pcg64(state.streams + i * Pcg64::kWords); }
 
   PYACRL_HD void reset(Index i, const Numbers& options) const {
-    double variables[Env::kStateSize];
+    double variables[Env::kStateSize] = {};
     Pcg64 random = stream(i);
     env.reset(variables, random, options);
-    for (int k = 0; k < Env::kStateSize; ++k) state.variables[k * state.count + i] = variables[k];
+    store_state(state.variables, i, 1, variables);
     state.elapsed[i] = 0;
     state.ended[i] = 0;
   }
 
   // Lanes past the last env compute on zeros and are dropped.
-  PYACRL_HD void load_state(Index first, int count, Real* variables) const {
+  template <class Number>
+  PYACRL_HD void load_state(Index first, int count, Number* variables) const {
+    constexpr int kCount = kLanes<Number>;
     for (int k = 0; k < Env::kStateSize; ++k) {
       const double* from = state.variables + k * state.count + first;
-      if (count >= kWidth) {
-        variables[k] = load<Real>(from);
+      if (count >= kCount) {
+        variables[k] = load<Number>(from);
       } else {
-        double padded[kWidth];
-        for (int j = 0; j < kWidth; ++j) padded[j] = j < count ? from[j] : 0;
-        variables[k] = load<Real>(padded);
+        double padded[kCount];
+        for (int j = 0; j < kCount; ++j) padded[j] = j < count ? from[j] : 0;
+        variables[k] = load<Number>(padded);
       }
     }
   }
 
-  PYACRL_HD void store_state(Index first, int count, const Real* variables) const {
+  template <class Number>
+  PYACRL_HD void store_state(double* columns, Index first, int count,
+                             const Number* variables) const {
+    constexpr int kCount = kLanes<Number>;
     for (int k = 0; k < Env::kStateSize; ++k) {
-      double* to = state.variables + k * state.count + first;
-      if (count >= kWidth) {
+      double* to = columns + k * state.count + first;
+      if (count >= kCount) {
         store(to, variables[k]);
       } else {
-        double padded[kWidth];
+        double padded[kCount];
         store(padded, variables[k]);
-        for (int j = 0; j < kWidth; ++j)
+        for (int j = 0; j < kCount; ++j)
           if (j < count) to[j] = padded[j];
       }
     }
   }
 
+  PYACRL_HD void keep_state(Index i, double* columns) const {
+    double variables[Env::kStateSize];
+    load_state(i, 1, variables);
+    store_state(columns, i, 1, variables);
+  }
+
   PYACRL_HD void observe(Index first, int count, void* observations) const {
-    constexpr int kSize = Env::kObservationSize;
-    double columns[kSize][kSpan];
-    for (int j = 0; j < count; j += kWidth) {
-      Real variables[Env::kStateSize], observation[kSize];
-      load_state(first + j, count - j, variables);
-      env.observe(variables, observation);
-      for (int k = 0; k < kSize; ++k) store(&columns[k][j], observation[k]);
-    }
-    float* __restrict__ rows = static_cast<float*>(observations) + first * kSize;
-    for (int j = 0; j < count; ++j) {
-      PYACRL_UNROLL
-      for (int k = 0; k < kSize; ++k) rows[j * kSize + k] = float(columns[k][j]);
+    if constexpr (WritesObservations<Env>) {
+      for (Index i = first; i < first + count; ++i) {
+        double variables[Env::kStateSize];
+        load_state(i, 1, variables);
+        env.write_observation(variables, observations, i);
+      }
+    } else {
+      using Number = std::conditional_t<ObservesOn<Env, Real>, Real, double>;
+      constexpr int kSize = Env::kObservationSize;
+      double columns[kSize][kSpan];
+      for (int j = 0; j < count; j += kLanes<Number>) {
+        Number variables[Env::kStateSize], observation[kSize];
+        load_state(first + j, count - j, variables);
+        env.observe(variables, observation);
+        for (int k = 0; k < kSize; ++k) store(&columns[k][j], observation[k]);
+      }
+      if (kSize == 1 && observes_classes)
+        return copy(columns[0], count, static_cast<std::int64_t*>(observations) + first);
+      float* __restrict__ rows = static_cast<float*>(observations) + first * kSize;
+      for (int j = 0; j < count; ++j) {
+        PYACRL_UNROLL
+        for (int k = 0; k < kSize; ++k) rows[j * kSize + k] = float(columns[k][j]);
+      }
     }
   }
 
   PYACRL_HD bool is_legal(const void* actions, Index i) const {
     if constexpr (Env::kActionChoices > 0) {
-      return static_cast<const std::uint64_t*>(actions)[i] < Env::kActionChoices;
+      return static_cast<const std::uint64_t*>(actions)[i] < std::uint64_t(action_choices);
     } else {
       bool legal = true;
       for (int k = 0; k < Env::kActionSize; ++k)
@@ -105,8 +142,31 @@ struct EnvKernels {
     }
   }
 
-  PYACRL_HD void advance(const Step& step, Index first, int count, double* rewards,
-                         double* terminal) const {
+  // An env that waits for its reset is passed over: it must neither draw nor see its action.
+  PYACRL_HD void advance_each(const Step& step, Index first, int count, double* rewards,
+                              double* terminal) const {
+    for (int j = 0; j < count; ++j) {
+      const Index i = first + j;
+      Outcome<double> outcome{0, false};
+      if (!state.ended[i]) {
+        double variables[Env::kStateSize], actions[Env::kActionSize];
+        load_state(i, 1, variables);
+        for (int k = 0; k < Env::kActionSize; ++k) actions[k] = action(step, i, k);
+        if constexpr (StepDraws<Env>) {
+          Pcg64 random = stream(i);
+          outcome = env.step(variables, actions, random);
+        } else {
+          outcome = env.step(variables, actions);
+        }
+        store_state(state.variables, i, 1, variables);
+      }
+      rewards[j] = outcome.reward;
+      terminal[j] = outcome.terminated;
+    }
+  }
+
+  PYACRL_HD void advance_lanes(const Step& step, Index first, int count, double* rewards,
+                               double* terminal) const {
     double actions[Env::kActionSize][kSpan];
     for (int k = 0; k < Env::kActionSize; ++k) {
       store(&actions[k][(count - 1) / kWidth * kWidth], Real(0));
@@ -117,7 +177,7 @@ struct EnvKernels {
       load_state(first + j, count - j, variables);
       for (int k = 0; k < Env::kActionSize; ++k) lanes[k] = load<Real>(&actions[k][j]);
       const Outcome<Real> outcome = env.step(variables, lanes);
-      store_state(first + j, count - j, variables);
+      store_state(state.variables, first + j, count - j, variables);
       store(rewards + j, outcome.reward);
       store(terminal + j, select(outcome.terminated, Real(1), Real(0)));
     }
@@ -139,7 +199,10 @@ struct EnvKernels {
 
   PYACRL_HD void step_span(const Step& step, Index first, int count) const {
     double rewards[kSpan], terminal[kSpan];
-    advance(step, first, count, rewards, terminal);
+    if constexpr (kWidth > 1 && StepsOn<Env, Real>)
+      advance_lanes(step, first, count, rewards, terminal);
+    else
+      advance_each(step, first, count, rewards, terminal);
 
     std::uint8_t terminated[kSpan], truncated[kSpan], restart[kSpan] = {};
     std::int32_t* __restrict__ elapsed = state.elapsed + first;
@@ -167,7 +230,10 @@ struct EnvKernels {
 
     if (any_restart) {
       if (same_step) observe(first, count, step.final_observations);
-      for_flagged(restart, count, [&](int j) { reset(first + j, default_options); });
+      for_flagged(restart, count, [&](int j) {
+        if (step.final_variables) keep_state(first + j, step.final_variables);
+        reset(first + j, default_options);
+      });
     }
     observe(first, count, step.observations);
   }
@@ -181,10 +247,12 @@ struct EnvKernels {
 template <class Env>
 class EnvDriver final : public EnvBatch {
  public:
-  EnvDriver(const Numbers& keywords, const EnvState& state) {
-    kernels_.env.keywords = keywords;
+  EnvDriver(const Env& env, const EnvType& type, const EnvState& state) {
+    kernels_.env = env;
     kernels_.state = state;
-    const EnvDescription description = Env::describe();
+    kernels_.action_choices = type.action_choices;
+    kernels_.observes_classes = type.observation_classes > 0;
+    const EnvDescription& description = type.description;
     for (std::size_t i = 0; i < description.reset_options.size(); ++i)
       kernels_.default_options.values[i] = description.reset_options[i].second;
     for (std::size_t i = 0; i < description.action_low.size(); ++i) {
@@ -242,16 +310,42 @@ class EnvDriver final : public EnvBatch {
   EnvKernels<Env> kernels_{};
 };
 
+// Completes `type` with the means to make batches of `prototype`.
+template <class Env>
+EnvType driven(const Env& prototype, EnvType type) {
+  type.step_draws = StepDraws<Env>;
+  type.make = [prototype, type]([[maybe_unused]] const Numbers& keywords, const EnvState& state) {
+    Env env = prototype;
+    if constexpr (requires { env.keywords; }) env.keywords = keywords;
+    return std::make_unique<EnvDriver<Env>>(env, type, state);
+  };
+  return type;
+}
+
 template <class Env>
 EnvType env_type() {
-  return {Env::describe(),
-          Env::kStateSize,
-          Env::kActionChoices,
-          Env::kActionSize,
-          0,
-          [](const Numbers& keywords, const EnvState& state) -> std::unique_ptr<EnvBatch> {
-            return std::make_unique<EnvDriver<Env>>(keywords, state);
-          }};
+  static_assert(Env::kStateSize > 0 && Env::kObservationSize > 0 && Env::kActionSize > 0);
+  static_assert(Env::kActionChoices == 0 || (Env::kActionChoices > 0 && Env::kActionSize == 1),
+                "a discrete action is one number");
+  static_assert(std::is_trivially_copyable_v<Env>, "an env is copied to each thread and to GPUs");
+  const EnvDescription env = Env::describe();
+  const auto require = [&](bool condition, const char* need) {
+    if (!condition) throw std::invalid_argument(env.id + "'s describe() must give " + need);
+  };
+  const std::size_t observed = env.observation_classes ? 0 : Env::kObservationSize;
+  const std::size_t controlled = Env::kActionChoices ? 0 : Env::kActionSize;
+  require(env.observation_low.size() == observed && env.observation_high.size() == observed,
+          "kObservationSize observation bounds, or observation_classes alone");
+  require(
+      env.observation_classes == 0 || (env.observation_classes > 0 && Env::kObservationSize == 1),
+      "observation_classes only if kObservationSize is 1");
+  require(env.action_low.size() == controlled && env.action_high.size() == controlled,
+          "kActionSize action bounds if kActionChoices is 0, and none otherwise");
+  require(std::max(env.keywords.size(), env.reset_options.size()) <= Numbers::kCapacity,
+          "at most 8 keywords and 8 reset options");
+  require(env.max_episode_steps >= 0, "a max_episode_steps of 0 or more");
+  return driven(Env{}, {env, Env::kStateSize, Env::kActionChoices, Env::kActionSize,
+                        Env::kObservationSize, env.observation_classes, false, nullptr});
 }
 
 }  // namespace pyacrl

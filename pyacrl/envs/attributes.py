@@ -1,0 +1,79 @@
+"""One native env's attributes, under the names that Gymnasium's envs give them."""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pyacrl import checks
+from pyacrl.arrays import FLOAT64, HOST, INT64, to_numpy
+from pyacrl.envs.seeding import generator_from, stream_of
+
+if TYPE_CHECKING:
+    from pyacrl.envs.vector import NativeVectorEnv
+
+_SHARED = ("metadata", "render_mode", "spec", "table", "max_episode_steps")
+# What a twin that is never stepped cannot tell, and those of its methods that need no episode.
+_EPISODIC = ("steps_beyond_terminated", "last_u", "lastaction", "taxi_orientation", "state", "s")
+_PURE_METHODS = ("encode", "decode", "action_mask")
+
+
+def read(envs: "NativeVectorEnv", name: str) -> Sequence[Any]:
+    """The attribute of each env. Methods come back uncalled."""
+    indices = range(envs.num_envs)
+    if name == _state_name(envs):
+        states = to_numpy(envs.state).copy()
+        states.flags.writeable = False  # an edit in place would be lost
+        return list(states) if envs.table is None else states[:, 0].astype(int).tolist()
+    if name == "np_random":
+        return [generator_from(stream) for stream in to_numpy(envs.streams)]
+    if name == "render":
+        return [functools.partial(envs.render_one, i) for i in indices]
+    if name == "action_masks" and envs.has_action_masks:
+        return [lambda mask=mask: mask for mask in to_numpy(envs.action_masks())]
+    return [_shared(envs, name)] * envs.num_envs
+
+
+def write(envs: "NativeVectorEnv", name: str, values: Sequence[Any]) -> None:
+    """Sets it on each env, and refuses any name whose value the dynamics would not see."""
+    place, table = envs.place, envs.table
+    keywords = list(envs.type.keywords) if table is None else []
+    if name == _state_name(envs) and table is None:
+        states = HOST.convert(values, FLOAT64, tuple(envs.state.shape), name)
+        if not np.isfinite(states).all():
+            raise ValueError("state must be finite")
+        envs.state[:] = place.cast(states.reshape(envs.num_envs, -1), FLOAT64, name)
+    elif name == _state_name(envs) and table is not None:
+        indices = [checks.integer(name, value, 0, table.states - 1) for value in values]
+        envs.state[:, 0] = place.cast(indices, FLOAT64, name)
+    elif name == "np_random":
+        envs.streams[:] = place.cast(np.stack([stream_of(each) for each in values]), INT64, name)
+    elif name in keywords:
+        if any(value is not values[0] and value != values[0] for value in values):
+            raise ValueError(f"the envs of a batch share one {name}: give a single value")
+        envs.set_keywords(**{name: values[0]})
+    else:
+        settable = ", ".join([_state_name(envs), "np_random", *keywords])
+        raise AttributeError(
+            f"setting {name!r} would not change the native {envs.env_id}; these do: {settable}"
+        )
+
+
+def _state_name(envs: "NativeVectorEnv") -> str:
+    return "state" if envs.table is None else "s"
+
+
+def _shared(envs: "NativeVectorEnv", name: str) -> Any:
+    if name in _SHARED:
+        return getattr(envs, name)
+    if name in ("observation_space", "action_space"):
+        return getattr(envs, f"single_{name}")
+    twin = envs.type.twin
+    if twin is not None and not name.startswith(("_", "np_random")) and name not in _EPISODIC:
+        value = getattr(twin, name, None)
+        if value is not None and value is not twin and callable(value) == (name in _PURE_METHODS):
+            return value
+    if name in envs.type.keywords:
+        return envs.type.keywords[name]
+    raise AttributeError(f"the native {envs.env_id} has no attribute {name!r}")
