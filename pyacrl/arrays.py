@@ -34,7 +34,7 @@ def to_numpy(value: Any, name: str = "the array") -> np.ndarray[Any, Any]:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype.name} values")
-    return array
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
 def _inexact(name: str, dtype: np.dtype[Any]) -> ValueError:

@@ -23,7 +23,10 @@ def number(name: str, value: Any, low: float = 0, high: float = math.inf) -> flo
         isinstance(value, bool) or not isinstance(value, numbers.Real)
     ):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    real = float(value)
+    try:
+        real = float(value)
+    except OverflowError:  # an integer past float's range
+        real = math.inf
     if not (low <= real <= high and math.isfinite(real)):
         limit = (
             f"between {low:g} and {high:g}" if high < math.inf else f"finite and at least {low:g}"
@@ -33,7 +36,8 @@ def number(name: str, value: Any, low: float = 0, high: float = math.inf) -> flo
 
 
 def flag(name: str, value: Any) -> bool:
-    if isinstance(value, str) or value not in (True, False):
+    is_array = getattr(value, "ndim", 0) > 0
+    if is_array or value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 

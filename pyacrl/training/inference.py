@@ -47,7 +47,7 @@ def require_same_spaces(envs: Vector, trained_on: Vector) -> None:
     def sizes(each: Vector) -> list[tuple[Any, ...]]:
         observed = observation_layout(each.single_observation_space)
         layouts = observed, action_layout(each.single_action_space)
-        return [(layout.shape, layout.choices) for layout in layouts]
+        return [(layout.shape, layout.choices) for layout in layouts] + [(observed.start,)]
 
     if sizes(envs) != sizes(trained_on):
         raise ValueError(

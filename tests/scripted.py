@@ -1,0 +1,41 @@
+"""Envs whose every observation and reward is known beforehand."""
+
+import functools
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+
+class CountingEnv(gymnasium.Env):
+    """Observes and pays its step count, reusing one array. `faults` replaces a step's outcome."""
+
+    def __init__(self, length=3, terminates=False, dtype=np.float32, keeps_final=False):
+        self.observation_space, self.action_space = Box(0, 100, (1,), dtype), Box(-1, 1, (1,))
+        self.length, self.terminates, self.keeps_final = length, terminates, keeps_final
+        self.count = np.zeros(1, dtype)
+        self.actions, self.faults = [], {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if self.keeps_final:
+            self.count = self.count.copy()
+        self.count[:] = 0
+        return self.count, {}
+
+    def step(self, action):
+        fault = self.faults.pop(len(self.actions), {})
+        if isinstance(fault, BaseException):
+            raise fault
+        self.actions.append(float(action[0]))
+        self.count += 1
+        ends = bool(self.count[0] == self.length)
+        outcome = {"observation": self.count, "reward": float(self.count[0])} | fault
+        return *outcome.values(), ends and self.terminates, ends and not self.terminates, {}
+
+
+def counting_envs(count, mode=AutoresetMode.SAME_STEP, **options):
+    # In same-step mode, Gymnasium itself resets an env without copying its final observation.
+    make = functools.partial(CountingEnv, keeps_final=mode is AutoresetMode.SAME_STEP, **options)
+    return SyncVectorEnv([make] * count, copy=False, autoreset_mode=mode)
