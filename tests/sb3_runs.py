@@ -9,7 +9,9 @@ import torch
 from stable_baselines3.common.logger import KVWriter, Logger
 
 import pyacrl.sb3
+from pyacrl.envs import native_envs
 
+TWINNED = [env_id for env_id, kind in native_envs().items() if kind.has_twin]
 FIELDS = (
     *("observations", "actions", "rewards", "episode_starts"),
     *("values", "log_probs", "advantages", "returns"),

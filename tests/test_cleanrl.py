@@ -112,7 +112,7 @@ def test_the_example_learns(example):
     assert np.mean(example.train(args)[1]) > 80  # a random policy gets 22
 
 
-@pytest.mark.parametrize("env_id", ["Pendulum-v1"])
+@pytest.mark.parametrize("env_id", ["Pendulum-v1", "Taxi-v4"])
 def test_the_example_takes_other_spaces_and_time_limits(example, env_id):
     agent, returns = example.train(example.Args(env_id, total_timesteps=1024))
     assert len(returns) >= 4 and all(p.isfinite().all() for p in agent.parameters())

@@ -8,20 +8,12 @@ import pytest
 import stable_baselines3 as sb3
 import torch
 from gymnasium.envs.classic_control import AcrobotEnv, CartPoleEnv, acrobot
-from sb3_runs import build, close, one_torch_thread, run_both  # noqa: F401
+from sb3_runs import TWINNED, build, close, one_torch_thread, run_both  # noqa: F401
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import pyacrl.sb3
-from pyacrl.envs import native_envs
-
-TWINNED = [
-    env_id
-    for env_id, kind in native_envs().items()
-    if env_id in gymnasium.registry
-    and not isinstance(kind.observation_space(), gymnasium.spaces.Tuple)
-]
 
 
 def short(env_id="Pendulum-v1", **options):
@@ -211,6 +203,8 @@ def with_patched_limit():
         (lambda: gymnasium.wrappers.ClipReward(changed("CartPole-v1"), 0, 0.5), None, "ClipReward"),
         (lambda: changed("CartPole-v1", gravity=1.0), None, "gravity"),
         (lambda: changed("Acrobot-v1", LINK_MASS_1=2.0), None, "LINK_MASS_1"),
+        (lambda: changed("CliffWalking-v1", initial_state_distrib=np.eye(48)[9]), None, "initial"),
+        (lambda: gymnasium.make("Taxi-v4", fickle_passenger=True), None, "fickle"),
         (posing_as_cartpole, None, "Heavy"),
         (with_patched_limit, None, "TimeLimit"),
         (lambda: changed("Acrobot-v1"), (AcrobotEnv, "dt", 0.1), "dt"),
@@ -239,3 +233,22 @@ def test_an_env_changed_half_way_is_stepped_itself_from_then_on():
         lambda: callbacks.EveryNTimesteps(70, callbacks.ConvertCallback(lighten))
     )
     assert ours.model.fallbacks == {"env": "its m was changed"}
+
+
+def test_a_failed_rollout_leaves_the_envs_where_the_model_saw_them():
+    model = build(pyacrl.sb3, "PPO", short())[0].learn(48)
+    states, weights = model.env.get_attr("state"), model.policy.parameters_to_vector()
+    model.policy.load_from_vector(weights * np.nan)
+    with pytest.raises(ValueError, match="not finite"):
+        model.learn(48, reset_num_timesteps=False)
+    np.testing.assert_array_equal(model.env.get_attr("state"), states)
+    model.policy.load_from_vector(weights)
+    assert model.learn(48, lambda *_: True, reset_num_timesteps=False).num_timesteps == 96
+
+
+def test_envs_that_were_never_reset_are_not_stepped():
+    model = build(pyacrl.sb3, "PPO", short())[0].learn(48)
+    for env in (pyacrl.sb3.VecEnv("Pendulum-v1", 2), short()):
+        model.set_env(env, force_reset=False)
+        with pytest.raises((gymnasium.error.ResetNeeded, RuntimeError), match="reset"):
+            model.learn(48, reset_num_timesteps=False)

@@ -9,7 +9,8 @@ import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
-from sb3_runs import Tape, assert_same_runs, close, one_torch_thread  # noqa: F401
+from sb3_contrib.common.wrappers import ActionMasker
+from sb3_runs import TWINNED, Tape, assert_same_runs, close, one_torch_thread  # noqa: F401
 from stable_baselines3.common import buffers
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -17,15 +18,9 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
 
-from pyacrl.envs import native_envs
 from pyacrl.sb3 import RolloutBuffer, VecEnv
 
 SHORT = {"max_episode_steps": 17}
-USABLE = [
-    env_id
-    for env_id, kind in native_envs().items()
-    if env_id in gymnasium.registry and not isinstance(kind.observation_space(), spaces.Tuple)
-]
 
 
 def assert_same_infos(ours, theirs):
@@ -37,7 +32,7 @@ def assert_same_infos(ours, theirs):
             close(mine["episode"][key], expected["episode"][key], key)
 
 
-@pytest.mark.parametrize("env_id", USABLE)
+@pytest.mark.parametrize("env_id", TWINNED)
 def test_steps_are_those_of_make_vec_env(env_id):
     ours, stock = (make(env_id, 3, 5, env_kwargs=SHORT) for make in (VecEnv, make_vec_env))
     assert (ours.observation_space, ours.action_space) == (
@@ -124,6 +119,7 @@ def test_evaluate_policy_reports_raw_returns():
 )
 def test_the_buffer_holds_and_yields_what_sb3s_does(space, shape):
     (steps, count), random = shape, np.random.default_rng(0)
+    space.seed(0), torch.manual_seed(0)
     pair = [
         kind(steps, space, space, "cpu", gae_lambda=0.7, gamma=0.9, n_envs=count)
         for kind in (RolloutBuffer, buffers.RolloutBuffer)
@@ -179,3 +175,48 @@ def test_bad_input_is_named_and_leaves_the_envs_usable():
     assert not env.has_attr("no_such_thing") and not env.has_attr("action_masks")
     env.step(np.array([0, 1]))
     assert env.get_attr("total_steps") == [1, 1]
+
+
+def test_attributes_are_read_and_set_by_index():
+    ours, stock = (make("Pendulum-v1", 3, 0) for make in (VecEnv, make_vec_env))
+    for env in (ours, stock):
+        env.reset()
+        env.env_method("set_wrapper_attr", "g", 3.0)
+        env.env_method("set_wrapper_attr", "state", np.array([1.0, 2.0]), indices=1)
+    for name in ("g", "max_torque", "state"):
+        close(ours.get_attr(name, [1, 2]), stock.get_attr(name, [1, 2]))
+    close(ours.step(np.ones((3, 1)))[0], stock.step(np.ones((3, 1)))[0])
+    with pytest.raises(AttributeError, match="would not change"):
+        ours.set_attr("max_torque", 1.0)
+
+
+def test_a_copy_goes_on_as_the_original_does():
+    env = VecEnv("CartPole-v1", 2, 0, **SHORT)
+    env.reset()
+    actions = np.array([0, 1])
+    env.step(actions)
+    twin = pickle.loads(pickle.dumps(env))
+    for _ in range(20):
+        mine, theirs = twin.step(actions), env.step(actions)
+        np.testing.assert_array_equal(mine[0], theirs[0])
+        assert_same_infos(mine[3], theirs[3])
+
+
+def test_maskable_ppo_gets_taxis_masks():
+    def masked(env):
+        return ActionMasker(env, lambda each: each.unwrapped.action_mask(each.unwrapped.s))
+
+    tapes = []
+    for env in (VecEnv("Taxi-v4", 2), make_vec_env("Taxi-v4", 2, wrapper_class=masked)):
+        options = {"n_steps": 32, "n_epochs": 1, "seed": 0, "device": "cpu"}
+        model = sb3_contrib.MaskablePPO("MlpPolicy", env, **options)
+        tapes.append(Tape(model))
+        model.learn(128)
+        assert model.rollout_buffer.rewards.min() > -10  # the cost of an illegal action
+    assert_same_runs(*tapes)
+
+
+def test_an_env_that_gymnasium_lacks():
+    model = sb3.A2C("MlpPolicy", VecEnv("DeathOvers-v0", 4), seed=0, device="cpu").learn(200)
+    assert {episode["r"] for episode in model.ep_info_buffer} <= {0, 1}
+    assert len(model.ep_info_buffer) >= 8

@@ -1,10 +1,10 @@
 """Keeps SB3's own Monitors up to date with steps that never passed through them."""
 
 from collections.abc import Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.monitor import Monitor
 
 from pyacrl.arrays import Array
@@ -28,7 +28,7 @@ class _Ending(gymnasium.Env[Any, Any]):
 
 def new_monitor(env_id: str, filename: str | None) -> AnyMonitor:
     placeholder = _Ending(0.0, {})
-    placeholder.spec = EnvSpec(env_id)  # for the file's header
+    placeholder.spec = cast(Any, SimpleNamespace(id=env_id))  # for the file's header
     return Monitor(placeholder, filename)
 
 

@@ -92,9 +92,16 @@ class Rollout:
     def _take_all_steps(self, actor: FusedActor, envs: VecEnv) -> None:
         model, buffer, storage = self._model, self._buffer, self._engine.storage
         observations = storage.as_row("observations", model._last_obs).copy()
-        actor.mlp.collect(envs.vector_env.core, observations, np.zeros_like(observations))
-        storage.finish()
-        storage.check()
+        native = envs.vector_env
+        native.observe()  # raises unless the envs are open and have been reset
+        before = native.get_state()
+        try:
+            actor.mlp.collect(native.core, observations, np.zeros_like(observations))
+            storage.finish()
+            storage.check()
+        except BaseException:  # such as Ctrl-C: the envs must stay where the model last saw them
+            native.set_state(before)
+            raise
 
         dones, cut_off = (
             storage.terminated | storage.truncated,

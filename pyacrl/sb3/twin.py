@@ -4,6 +4,7 @@ The model keeps the envs that it was given. Their state is lent to a native batc
 look at them, and comes back before anything does.
 """
 
+import copy
 import functools
 import importlib.util
 import sys
@@ -18,6 +19,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from pyacrl.envs import native_envs
+from pyacrl.envs.seeding import move_generator
 from pyacrl.sb3.stock import is_stock, require_stock
 from pyacrl.sb3.vec_env import VecEnv
 from pyacrl.training.fusion import Unfusable
@@ -28,7 +30,7 @@ _WRAPPERS = (Monitor, TimeLimit, OrderEnforcing, PassiveEnvChecker)  # outermost
 # Attributes that are lent, or that have no bearing on a step.
 _MOVING = frozenset(
     {"state", "s", "_np_random", "_np_random_seed", "spec", "render_mode", "last_u", "lastaction"}
-    | {"screen", "clock", "surf", "isopen"}
+    | {"screen", "clock", "surf", "isopen", "taxi_orientation"}
 )
 
 
@@ -50,6 +52,7 @@ class Twin:
         except (TypeError, ValueError) as error:
             raise Unfusable(f"the native {env_id} differs: {error}") from None
         self.envs.reset()
+        self._state_name = "state" if self.envs.vector_env.table is None else "s"
         self._reference, self._recipe = self._pristine[1](**keywords), recipe
 
     def borrow(self) -> None:
@@ -62,19 +65,23 @@ class Twin:
                 raise Unfusable(f"it is a {type(base).__name__}")
             if (name := _difference(vars(base), vars(self._reference), _MOVING)) is not None:
                 raise Unfusable(f"its {name} was changed")
-        generators = [base.np_random.bit_generator for base in self._bases]
-        kinds = {type(generator) for generator in generators}
-        if kinds != {np.random.PCG64} or len(set(map(id, generators))) < len(generators):
-            raise Unfusable("its random generator was replaced")
-        if any(monitor.needs_reset for monitor in self._monitors):
+        generators = [base.np_random for base in self._bases]
+        bits = {id(g.bit_generator) for g in generators if type(g) is np.random.Generator}
+        if len(bits) < len(generators):
+            raise Unfusable("its random generator is shared or was replaced")
+        states = [getattr(base, self._state_name, None) for base in self._bases]
+        if any(state is None for state in states) or any(m.needs_reset for m in self._monitors):
             raise Unfusable("it needs a reset")
 
         native = self.envs.vector_env
-        native.state[:] = [base.state for base in self._bases]
-        streams = (generator.state["state"] for generator in generators)
-        words = b"".join(each[key].to_bytes(16, "little") for each in streams for key in each)
-        native._streams[:] = np.frombuffer(words, "<i8").reshape(-1, 4)
-        native._elapsed[:] = [limit._elapsed_steps for limit in self._limits] or 0
+        try:
+            native.set_attr(self._state_name, states)
+            native.set_attr("np_random", generators)
+        except (TypeError, ValueError) as error:
+            raise Unfusable(str(error)) from None
+        snapshot = native.get_state()
+        snapshot["elapsed"][:] = [limit._elapsed_steps for limit in self._limits] or 0
+        native.set_state(snapshot)
         self.envs.monitors, self.envs.reset_infos = self._monitors, self.original.reset_infos
         self.is_lent = True
 
@@ -83,14 +90,13 @@ class Twin:
             return
         self.is_lent = False
         native = self.envs.vector_env
-        for base, state, words in zip(self._bases, native.state, native._streams, strict=True):
-            base.state = state.copy()
-            generator, raw = base.np_random.bit_generator, words.astype("<i8").tobytes()
-            stream = {"state": raw[:16], "inc": raw[16:]}
-            generator.state = generator.state | {
-                "state": {key: int.from_bytes(half, "little") for key, half in stream.items()}
-            }
-        for limit, elapsed in zip(self._limits, native._elapsed.tolist(), strict=False):
+        states = native.get_attr(self._state_name)
+        for base, state, stream in zip(self._bases, states, native.streams, strict=True):
+            setattr(base, self._state_name, copy.copy(state))
+            move_generator(base.np_random, stream)
+        for limit, elapsed in zip(
+            self._limits, native.get_state()["elapsed"].tolist(), strict=False
+        ):
             limit._elapsed_steps = elapsed
 
     def _unwrap(self) -> Recipe:
@@ -144,7 +150,7 @@ class Twin:
 def _pristine_module(entry_point: str) -> tuple[ModuleType, type]:
     """A second copy of the env's module and class, which no user's code can have touched."""
     if not entry_point.startswith("gymnasium.envs."):
-        raise Unfusable("its id was registered anew")
+        raise Unfusable("its id does not name one of Gymnasium's own envs")
     module_name, _, class_name = entry_point.partition(":")
     home = getattr(importlib.import_module(module_name), class_name).__module__
     spec = importlib.util.find_spec(home)
@@ -170,6 +176,8 @@ def _is_same(found: Any, wanted: Any) -> bool:
         return True
     if type(found) is not type(wanted):
         return False
+    if isinstance(wanted, staticmethod | classmethod):
+        return _is_same(found.__func__, wanted.__func__)
     if isinstance(wanted, FunctionType):
         return bool(found.__code__ == wanted.__code__)
     if isinstance(wanted, type):  # a neighbour in the module, such as its vector env

@@ -7,7 +7,6 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import TimeLimit
 from stable_baselines3.common import vec_env
@@ -16,8 +15,10 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 
 from pyacrl import checks
 from pyacrl.arrays import Array
-from pyacrl.envs import make_vec
+from pyacrl.envs import attributes, make_vec
+from pyacrl.envs.catalog import env_type
 from pyacrl.envs.per_env import split_info
+from pyacrl.envs.table import Table
 from pyacrl.sb3.monitors import AnyMonitor, new_monitor, record_step
 
 _TRUNCATED = "TimeLimit.truncated"
@@ -36,7 +37,7 @@ class VecEnv(vec_env.VecEnv):
 
     def __init__(
         self,
-        env_id: str,
+        env_id: str | Table,
         n_envs: int = 1,
         seed: int | None = None,
         *,
@@ -47,25 +48,19 @@ class VecEnv(vec_env.VecEnv):
     ) -> None:
         if not checks.flag("monitor", monitor) and monitor_dir is not None:
             raise ValueError("monitor_dir needs monitor=True")
-        settings = {
-            "num_envs": n_envs,
-            "render_mode": "rgb_array",
-            **settings,
-            **(env_kwargs or {}),
-        }
+        settings = {"num_envs": n_envs, **settings, **(env_kwargs or {})}
+        if env_type(env_id).has_twin:  # only those can be drawn
+            settings.setdefault("render_mode", "rgb_array")
         self.vector_env = envs = make_vec(
             env_id, autoreset_mode=AutoresetMode.SAME_STEP, **settings
         )
         if envs.place.is_gpu:
             raise ValueError("SB3 exchanges NumPy arrays with its envs, so device must be 'cpu'")
-        if isinstance(envs.single_observation_space, spaces.Tuple):
-            raise TypeError(f"SB3 cannot use the Tuple observations of {env_id}")
         self.monitors: list[AnyMonitor] = []
         for env in range(envs.num_envs if monitor else 0):
             path = None if monitor_dir is None else os.path.join(monitor_dir, str(env))
-            self.monitors.append(new_monitor(env_id, path))
+            self.monitors.append(new_monitor(envs.env_id, path))
         self._actions: Array = None
-        self._has_reset = False
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         if "render_fps" in envs.metadata:
             self.metadata["render_fps"] = envs.metadata["render_fps"]
@@ -77,7 +72,7 @@ class VecEnv(vec_env.VecEnv):
             observations, info = envs.reset(seed=self._seeds, options=self._options[0])
             self.reset_infos = split_info(info, count)
         else:
-            if not self._has_reset:  # a partial reset needs the others to have begun
+            if not envs.get_state()["running"]:  # a partial reset needs the others to have begun
                 envs.reset()
             for env, options in enumerate(self._options):
                 only = {**options, "reset_mask": np.arange(count) == env}
@@ -85,7 +80,6 @@ class VecEnv(vec_env.VecEnv):
                 self.reset_infos[env] = split_info(info, count)[env]
         for monitor in self.monitors:
             monitor.reset()
-        self._has_reset = True
         self._reset_seeds()
         self._reset_options()
         return observations
@@ -120,24 +114,31 @@ class VecEnv(vec_env.VecEnv):
                 f"images need render_mode='rgb_array', not {self.render_mode!r}", stacklevel=2
             )
             return [None] * self.num_envs
-        return list(self.vector_env.render() or ())
+        return list(self.vector_env.render())
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         values: Sequence[Any]
         if attr_name in _OF_MONITOR and self.monitors:
             values = [getattr(monitor, attr_name) for monitor in self.monitors]
-        elif attr_name == "render_mode":
-            values = [self.vector_env.render_mode] * self.num_envs
         else:
-            raise AttributeError(attr_name)
+            values = attributes.read(self.vector_env, attr_name)
         return [values[env] for env in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        raise AttributeError(attr_name)
+        """Sets the state, `np_random` or a keyword, and refuses what the envs would not see."""
+        values = [value] * self.num_envs if indices is None else self.get_attr(attr_name)
+        for env in self._get_indices(indices):
+            values[env] = value
+        self.vector_env.set_attr(attr_name, values)
 
     def env_method(
         self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
+        if method_name == "get_wrapper_attr":
+            return self.get_attr(args[0], indices)
+        if method_name == "set_wrapper_attr":
+            self.set_attr(args[0], args[1], indices)
+            return [True for _ in self._get_indices(indices)]
         return [method(*args, **kwargs) for method in self.get_attr(method_name, indices)]
 
     def env_is_wrapped(
