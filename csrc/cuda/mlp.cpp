@@ -128,7 +128,7 @@ class GpuMlp final : public Mlp {
     }
     tower.loss_terms = row + inputs;
     tower.loss_inputs = tower.loss_terms + kLossTerms;
-    const int rows = tower.loss_inputs + LossTile::kActions + network_.rollout.action_size;
+    const int rows = tower.loss_inputs + LossTile::input_columns(network_.rollout);
     if (Index(rows) * (32 + 8) * Index(sizeof(float)) > shared_limit)
       throw std::length_error("its layers are too wide for this GPU's shared memory");
 

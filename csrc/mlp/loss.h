@@ -20,9 +20,11 @@ struct LossTile {
   enum Input { kLogProb, kAdvantage, kReturn, kValue, kActions };
 
   float* outputs;  // the head's, replaced by the gradient
-  float* inputs;   // kActions + action size columns
+  float* inputs;   // input_columns() of them
   float* terms;    // kLossTerms columns of running sums
   int stride;
+
+  static int input_columns(const Rollout& rollout) { return kActions + rollout.action_size; }
 
   PYACRL_HD void fetch(const Rollout& rollout, const HeadRows& head, const LossSettings& settings,
                        Index sample, int i) const {

@@ -8,15 +8,12 @@
 namespace pyacrl {
 
 // Totals that an iteration leaves for the host to read in one copy.
+// clang-format off
 #define PYACRL_REPORT(X)                                                                         \
-  X(fault)                                                                                       \
-  X(episodes)                                                                                    \
-  X(episode_return)                                                                              \
-  X(episode_length)                                                                              \
-  X(samples)                                                                                     \
-  X(returns)                                                                                     \
+  X(fault) X(episodes) X(episode_return) X(episode_length) X(samples) X(returns)                 \
   X(squared_returns) X(advantages) X(squared_advantages) X(policy_loss) X(value_loss) X(entropy) \
-      X(approx_kl) X(clip_fraction) X(minibatches) X(grad_norm) X(updates) X(stopped)
+  X(approx_kl) X(clip_fraction) X(minibatches) X(grad_norm) X(updates) X(stopped)
+// clang-format on
 
 struct Report {
 #define PYACRL_REPORT_MEMBER(name) double name;

@@ -67,7 +67,7 @@ CpuTower::CpuTower(const Executor& executor, const Tower& tower, Activation acti
     : tower_(tower),
       activation_(activation),
       encoding_(rollout.encoding),
-      action_size_(rollout.action_size),
+      loss_inputs_(LossTile::input_columns(rollout)),
       layers_(tower.layers.size()) {
   for (int l = 0; l < int(layers_.size()); ++l) {
     const Layer& layer = tower.layers[l];
@@ -108,8 +108,7 @@ Workspace CpuTower::make_workspace(const Executor& executor) const {
       if (l > 0) widest = std::max(widest, stride);
     }
     for (float*& delta : space.deltas) delta = take(kTileRows * widest);
-    space.tile = {take(kTileRows * layers_.back().outputs),
-                  take(kTileRows * (Index(LossTile::kActions) + action_size_)),
+    space.tile = {take(kTileRows * layers_.back().outputs), take(kTileRows * loss_inputs_),
                   take(kTileRows * kLossTerms), kTileRows};
   });
   return space;

@@ -62,7 +62,7 @@ class CpuTower {
   Tower tower_;
   Activation activation_;
   Encoding encoding_;
-  int action_size_;
+  int loss_inputs_;
   std::vector<Packed> layers_;
   std::vector<Chunk> chunks_;
   Scratch<float> memory_;
