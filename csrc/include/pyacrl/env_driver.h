@@ -183,17 +183,20 @@ struct EnvKernels {
     }
   }
 
-  // Calls visit(j) for each set flag. Few are set, so a CPU skips them eight at a time.
+  // Calls visit(j) for each set flag. One loop over a word of bits mispredicts only at its end.
   template <class Visit>
-  PYACRL_HD static void for_flagged(const std::uint8_t* flags, int count, const Visit& visit) {
+  PYACRL_HD static void for_flagged(const std::uint8_t* flags, const Visit& visit) {
 #ifdef PYACRL_GRID
-    if (count > 0 && *flags) visit(0);
+    if (*flags) visit(0);
 #else
-    for (int j = 0; j < count; j += 8) {
-      std::uint64_t word;
-      std::memcpy(&word, flags + j, sizeof word);
-      for (; word; word &= word - 1) visit(j + __builtin_ctzll(word) / 8);
+    static_assert(kSpan == 64);
+    std::uint64_t bits = 0;
+    for (int j = 0; j < kSpan; j += 8) {
+      std::uint64_t bytes;
+      std::memcpy(&bytes, flags + j, sizeof bytes);
+      bits |= bytes * 0x0102040810204080 >> 56 << j;  // gathers the low bit of each byte
     }
+    for (; bits; bits &= bits - 1) visit(__builtin_ctzll(bits));
 #endif
   }
 
@@ -230,7 +233,7 @@ struct EnvKernels {
 
     if (any_restart) {
       if (same_step) observe(first, count, step.final_observations);
-      for_flagged(restart, count, [&](int j) {
+      for_flagged(restart, [&](int j) {
         if (step.final_variables) keep_state(first + j, step.final_variables);
         reset(first + j, default_options);
       });
