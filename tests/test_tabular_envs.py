@@ -1,6 +1,8 @@
 """Grids against Gymnasium, and tables and their solver against sampling and linear algebra."""
 
 import functools
+import runpy
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -244,3 +246,11 @@ def test_death_overs_rewards_choosing_the_delivery(device):
     assert (planning.visits(table, best.policy) @ best.policy > 0.5).all()  # each has its use
     envs = pyacrl.make_vec("DeathOvers-v0", 30_000, device=device)
     assert_near(first_returns(envs, best.policy.argmax(1)), best.expected_return)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_ppo_bowls_nearly_as_well_as_possible_and_knows_its_chances(seed):
+    example = runpy.run_path(Path(__file__).parents[1] / "examples" / "death_overs.py")
+    exact, error = example["judge"](example["train"](seed))
+    assert exact.expected_return > planning.solve(death_overs.table()).expected_return - 0.01
+    assert error < 0.02
