@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pyacrl.algorithms.reinforce import REINFORCE
     from pyacrl.algorithms.trpo import TRPO
     from pyacrl.algorithms.vpg import VPG
+    from pyacrl.checkpoint.loading import load
     from pyacrl.envs import make_vec
     from pyacrl.networks.mlp import MlpPolicy
     from pyacrl.returns import (
@@ -35,6 +36,7 @@ __all__ = [
     "MlpPolicy",
     "RolloutBuffer",
     "gae",
+    "load",
     "make_vec",
     "monte_carlo_advantage",
     "n_step_advantage",
@@ -63,6 +65,7 @@ _HOMES = {
     "reward_to_go": "returns",
     "td_error": "returns",
     "total_return": "returns",
+    "load": "checkpoint.loading",
     "make_vec": "envs",
 }
 

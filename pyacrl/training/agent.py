@@ -6,7 +6,7 @@ import math
 import secrets
 import threading
 from collections.abc import Iterator
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -15,9 +15,11 @@ from torch import Tensor, nn
 
 from pyacrl import checks
 from pyacrl.arrays import Array
+from pyacrl.checkpoint.saving import snapshot
 from pyacrl.config import CONFIGS, Config
 from pyacrl.envs import NativeVectorEnv, native_envs
 from pyacrl.envs.opening import EnvLike, open_envs
+from pyacrl.files import PathLike, write_atomically
 from pyacrl.networks.distributions import Distribution
 from pyacrl.networks.mlp import MlpPolicy
 from pyacrl.networks.protocol import run_policy
@@ -57,12 +59,15 @@ class Agent(Generic[ConfigType]):
 
         self.envs = open_envs(env, config.num_envs, config.threads)
         spaces = self.envs.single_observation_space, self.envs.single_action_space
+        is_default = policy is None
         if policy is None:
             shape = {
                 name: getattr(config, name) for name in _NETWORK_SETTINGS if hasattr(config, name)
             }
             generator = torch.Generator().manual_seed(weights_seed)
             policy = MlpPolicy(*spaces, **shape, generator=generator, critic=config.has_critic)
+        # A checkpoint can rebuild the network for as long as it still prints like this.
+        self._default_layers = repr(policy) if is_default else None
         self.device = self._choose_device(policy)
         self._policy = policy.to(self.device)
         storage = placement.storage_device(self.device)
@@ -118,6 +123,20 @@ class Agent(Generic[ConfigType]):
         if settings.get("policy") is not None:
             tuned = {name: value for name, value in tuned.items() if name not in _NETWORK_SETTINGS}
         return cls(env_id, **(tuned | settings))
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        env: EnvLike | None = None,
+        *,
+        policy: nn.Module | None = None,
+        **changes: Any,
+    ) -> Self:
+        """`pyacrl.load`, into this class."""
+        from pyacrl.checkpoint.loading import Checkpoint  # which builds on this module
+
+        return cast(Self, Checkpoint(path).restore(cls, env, policy, changes))
 
     @property
     def config(self) -> ConfigType:
@@ -255,6 +274,10 @@ class Agent(Generic[ConfigType]):
         finally:
             if envs is not given:
                 envs.close()
+
+    def save(self, path: PathLike) -> None:
+        """Writes one file from which `pyacrl.load` goes on. A failure leaves any old file whole."""
+        write_atomically(path, snapshot(self))
 
     def close(self) -> None:
         """Closes the envs, if the agent made them."""

@@ -1,0 +1,69 @@
+"""A tree of JSON values and arrays as one safetensors file, with a version and a checksum."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from pyacrl.files import PathLike
+
+FORMAT = 1
+
+Tree = dict[str, Any]
+
+_BLANK = "0" * 64  # stands where the checksum will be, while that is computed
+_ARRAY = "$array"
+
+
+def encode(tree: Tree) -> bytes:
+    """Each array is stored under its path in the tree, and the JSON refers to it by that name."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def hoist(node: Any, path: str) -> Any:
+        if isinstance(node, dict):
+            return {key: hoist(each, f"{path}/{key}") for key, each in node.items()}
+        if isinstance(node, list | tuple):
+            return [hoist(each, f"{path}/{i}") for i, each in enumerate(node)]
+        if isinstance(node, np.ndarray):
+            node = torch.from_numpy(node.copy())
+        elif isinstance(node, torch.Tensor):  # a copy, since tied weights share their memory
+            node = node.detach().to("cpu", copy=True).contiguous()
+        else:
+            return node
+        tensors[path[1:]] = node
+        return {_ARRAY: path[1:]}
+
+    description = json.dumps({"format": FORMAT} | hoist(tree, ""), allow_nan=False)
+    blank = safetensors.torch.save(tensors, {"pyacrl": description, "sha256": _BLANK})
+    return _swap_checksum(blank, _BLANK, hashlib.sha256(blank).hexdigest())
+
+
+def read(path: PathLike) -> Tree:
+    """Arrays come back as tensors on the CPU."""
+    data = Path(path).read_bytes()
+    try:
+        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+        description, checksum = metadata["pyacrl"], str(metadata["sha256"])
+    except (ValueError, LookupError, TypeError):
+        raise ValueError(f"{path} is not a pyacrl checkpoint, or it is cut or corrupt") from None
+    if hashlib.sha256(_swap_checksum(data, checksum, _BLANK)).hexdigest() != checksum:
+        raise ValueError(f"{path} is cut or corrupt: its checksum does not match")
+    if (found := json.loads(description)["format"]) > FORMAT:
+        raise ValueError(
+            f"{path} has format {found}, and this pyacrl reads up to {FORMAT}: upgrade pyacrl"
+        )
+    tensors = safetensors.torch.load(data)
+
+    def attach(node: Tree) -> Any:
+        return tensors[node[_ARRAY]] if _ARRAY in node else node
+
+    tree: Tree = json.loads(description, object_hook=attach)
+    return tree
+
+
+def _swap_checksum(data: bytes, old: str, new: str) -> bytes:
+    return data.replace(f'"sha256":"{old}"'.encode(), f'"sha256":"{new}"'.encode(), 1)

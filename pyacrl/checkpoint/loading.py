@@ -1,0 +1,196 @@
+"""Builds an agent afresh from a checkpoint's settings, then fills in its state."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv
+from torch import nn
+
+import pyacrl
+from pyacrl import checks
+from pyacrl.arrays import parse_device
+from pyacrl.checkpoint import container, saving, spaces
+from pyacrl.checkpoint.container import Tree
+from pyacrl.config import CONFIGS
+from pyacrl.envs import NativeVectorEnv
+from pyacrl.envs.opening import EnvLike, env_name
+from pyacrl.files import PathLike
+from pyacrl.rollout.sources import NativeSource
+from pyacrl.runs.folder import checkpoint_at
+from pyacrl.training import placement
+from pyacrl.training.agent import _NETWORK_SETTINGS, Agent
+from pyacrl.training.metrics import Metrics
+from pyacrl.training.workers import AsyncEngine
+
+# The saved arrays mean something only under these settings.
+_FIXED = (*_NETWORK_SETTINGS, "normalize", "optimizer")
+
+
+def load(
+    path: PathLike, env: EnvLike | None = None, *, policy: nn.Module | None = None, **changes: Any
+) -> Agent[Any]:
+    """The agent in a checkpoint, or a run folder's latest. Keywords change its settings.
+
+    `env` is needed where the env had no id, and `policy` where the module was your own.
+    """
+    saved = Checkpoint(path)
+    if subclass := saved.tree["subclass"]:
+        raise TypeError(
+            f"{path} was saved by the class {subclass}: call {subclass}.load(), "
+            f"or {saved.trainer.__name__}.load() to do without what that class changes"
+        )
+    return saved.restore(saved.trainer, env, policy, changes)
+
+
+class Checkpoint:
+    def __init__(self, path: PathLike) -> None:
+        self.path: Path = checkpoint_at(path)
+        self.tree = tree = container.read(self.path)
+        config = CONFIGS.get(tree["algorithm"])
+        known = {field.name for field in dataclasses.fields(config)} if config else set()
+        unknown = [name for name in tree["settings"] if name not in known]
+        if unknown:
+            raise ValueError(
+                f"{path} is from a newer pyacrl ({tree['versions']['pyacrl']}), which knows "
+                f"{unknown[0] if config else tree['algorithm']!r}: upgrade pyacrl"
+            )
+        self.trainer: type[Agent[Any]] = getattr(pyacrl, tree["algorithm"].upper())
+        self.spaces = [spaces.rebuild(tree[f"{role}_space"]) for role in ("observation", "action")]
+        self._task = task = tree["env"]["native"]
+        if task and isinstance(table := task["env_id"], dict):
+            task["env_id"] = {k: v.tolist() if torch.is_tensor(v) else v for k, v in table.items()}
+
+    def restore(
+        self,
+        trainer: type[Agent[Any]],
+        env: EnvLike | None,
+        policy: nn.Module | None,
+        changes: Tree,
+    ) -> Agent[Any]:
+        if trainer.name != self.trainer.name:
+            raise TypeError(f"{self.path} holds {self.trainer.__name__}, not {trainer.__name__}")
+        if policy is None and self.tree["network"] != "default":
+            raise TypeError(
+                f"{self.path} was saved with a network of your own, and a checkpoint holds no "
+                "code: in Python, pass load() a module of the same shape as policy="
+            )
+        settings = self._settings(env, policy, changes)
+        agent = trainer(self._env(settings) if env is None else env, policy=policy, **settings)
+        try:
+            self._fill(agent)
+        except BaseException:
+            agent.close()
+            raise
+        return agent
+
+    def _settings(self, env: EnvLike | None, policy: nn.Module | None, changes: Tree) -> Tree:
+        config = CONFIGS[self.trainer.name]
+        saved = dataclasses.asdict(config.from_settings(self.tree["settings"]))
+        try:
+            parse_device(saved["device"])
+        except (RuntimeError, ValueError):  # this machine lacks it, or it is "auto" already
+            saved["device"] = "auto"
+        settings = dataclasses.asdict(config.from_settings(saved | changes))
+        for name in _FIXED:
+            if settings.get(name) != saved.get(name):
+                raise ValueError(f"{name} cannot change: {self.path} has {saved[name]!r}")
+        if isinstance(env, VectorEnv) and "num_envs" not in changes:
+            del settings["num_envs"]
+        return {k: v for k, v in settings.items() if policy is None or k not in _NETWORK_SETTINGS}
+
+    def _env(self, settings: Tree) -> EnvLike:
+        env_id: str | None = self.tree["env"]["id"]
+        if self._task is not None:
+            envs = NativeVectorEnv(**self._task, threads=settings["threads"])
+            if env_id and saving.task_of(NativeVectorEnv(env_id)) == self._task:
+                return env_id  # the agent puts such envs on whichever device it picks
+            device = "cpu" if settings["device"] == "auto" else settings["device"]
+            storage = placement.storage_device(parse_device(device))
+            return envs.sibling(settings["num_envs"], device=storage)
+        if env_id is None:
+            raise TypeError(
+                f"{self.path} was trained on a {self.tree['env']['name']} that was not made from "
+                "an id: pass the env"
+            )
+        if ":" in env_id:
+            raise TypeError(
+                f"the env of {self.path}, {env_id!r}, would import a module: pass that id as the "
+                "env if you trust it"
+            )
+        return env_id
+
+    def _fill(self, agent: Agent[Any]) -> None:
+        tree, envs = self.tree, agent.envs
+        present = envs.single_observation_space, envs.single_action_space
+        for role, old, new in zip(("observation", "action"), self.spaces, present, strict=True):
+            if spaces.outline(old) != spaces.outline(new):
+                raise ValueError(
+                    f"{self.path} has the {role} space {old}, but {env_name(envs)} has {new}"
+                )
+        self._require_fit(agent.policy.state_dict(), tree["policy"])
+        self._copy(saving.optimizer_arrays(agent), tree["optimizer"])
+        self._copy(saving.statistics_arrays(agent.buffer), tree["statistics"])
+        agent.policy.load_state_dict(tree["policy"])
+        _fill_progress(agent, tree["progress"])
+
+        has_same_seed = agent.config.seed == tree["settings"]["seed"]
+        if has_same_seed:
+            self._copy(saving.key_arrays(agent), tree["random"]["keys"])
+            agent._predict_random.bit_generator.state = tree["random"]["predict"]
+        if not (has_same_seed and self._continue_episodes(agent)) and agent.num_timesteps:
+            _start_new_streams(agent)
+
+    def _continue_episodes(self, agent: Agent[Any]) -> bool:
+        episodes, cursor = self.tree["episodes"], agent._engine.cursor
+        if (
+            episodes is None
+            or not isinstance(cursor.source, NativeSource)
+            or saving.task_of(cursor.source.envs) != self._task
+            or agent.config.num_envs != self.tree["settings"]["num_envs"]
+        ):
+            return False
+        cursor.source.envs.set_state(episodes["envs"])
+        self._copy(saving.episode_arrays(agent), episodes["rollout"])
+        cursor.seed, cursor.is_in_step = None, episodes["is_in_step"]
+        return True
+
+    def _copy(self, live: Tree, saved: Tree) -> None:
+        self._require_fit(live, saved)
+        for name, array in live.items():
+            torch.as_tensor(array).copy_(saved[name])
+
+    def _require_fit(self, live: Tree, saved: Tree) -> None:
+        for name in live | saved:
+            has, had = (
+                f"shape {tuple(each[name].shape)}" if name in each else "no place"
+                for each in (live, saved)
+            )
+            if has != had:
+                raise ValueError(f"{name} has {had} in {self.path}, but {has} in this agent")
+
+
+def _fill_progress(agent: Agent[Any], saved: Tree) -> None:
+    progress, tracker = agent._progress, agent._progress.tracker
+    progress.steps = checks.integer("the step count", saved["steps"], 0, math.inf)
+    tracker._episodes, tracker._means = saved["episodes"], tuple(saved["means"].tolist())
+    tracker._window.extend(map(tuple, saved["window"].tolist()))
+    if saved["metrics"] is not None:
+        known = {name: value for name, value in saved["metrics"].items() if value is not None}
+        progress.metrics = Metrics(*(known.get(name, math.nan) for name in Metrics._fields))
+
+
+def _start_new_streams(agent: Agent[Any]) -> None:
+    """For envs that must start again: the run's own seed would replay its first episodes."""
+    engine = agent._engine
+    random = np.random.default_rng([agent.config.seed, agent.num_timesteps])
+    engine.cursor.seed = int(random.integers(2**30))
+    if isinstance(engine, AsyncEngine):
+        engine._hire()
+        for worker in engine.workers:
+            worker.cursor.seed, worker.buffer.arrays["key"][0] = random.integers(
+                2**30, size=2
+            ).tolist()

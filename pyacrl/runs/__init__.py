@@ -1,0 +1,1 @@
+"""Run folders: what `pyacrl train` writes, and reading it back."""
