@@ -80,3 +80,6 @@ if not TYPE_CHECKING:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *_HOMES})
+
+
+importlib.import_module("pyacrl.envs")  # registers the native envs with Gymnasium

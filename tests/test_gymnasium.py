@@ -44,7 +44,7 @@ def both(env_id, count=3, **keywords):
 
 def test_the_import_registers_without_torch():
     script = (
-        "import sys, gymnasium, pyacrl.envs; "
+        "import sys, gymnasium; "
         "gymnasium.make_vec('pyacrl:pyacrl/CartPole-v1', 2).reset(); "
         "gymnasium.make('pyacrl:pyacrl/DeathOvers-v0').reset(); assert 'torch' not in sys.modules"
     )
