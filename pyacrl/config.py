@@ -36,11 +36,17 @@ class Config:
     """Settings that every algorithm has."""
 
     has_critic: ClassVar[bool] = False
+    takes_recurrence: ClassVar[bool] = False
 
     total_steps: int = 100_000
     """The run's budget of env steps. Schedules run over it, and learn() trains up to it."""
     num_envs: int = 1
     """Envs stepped side by side."""
+    vectorization_mode: Literal["auto", "sync", "async", "envpool"] = "auto"
+    """auto takes a native env if there is one, or else sync: in this process. async gives each
+    env a worker process."""
+    action_masks: bool = True
+    """Honour the env's action masks, if it has any."""
     n_steps: int = 2048
     """Steps of each env in one rollout."""
     learning_rate: float = 3e-4
@@ -55,6 +61,8 @@ class Config:
     """Adam has betas 0.9 and 0.999; RMSprop has alpha 0.99."""
     optimizer_eps: float = 1e-5
     """Added to the optimiser's denominator."""
+    network: Literal["auto", "mlp", "cnn"] = "auto"
+    """cnn puts convolutions before the hidden layers. auto does so for uint8 images."""
     hidden: tuple[int, ...] = (64, 64)
     """Widths of the hidden layers."""
     activation: Literal["tanh", "relu"] = "tanh"
@@ -135,6 +143,20 @@ class ActorCriticConfig(CriticConfig, GradientConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RecurrentConfig(ActorCriticConfig):
+    """Settings of the algorithms that can train a policy with a memory."""
+
+    takes_recurrence: ClassVar[bool] = True
+
+    recurrent: Literal["lstm", "gru"] | None = None
+    """A recurrent layer before the hidden layers."""
+    recurrent_size: int = 64
+    """Its width."""
+    sequence_length: int = 32
+    """The most steps that a recurrent policy's gradient flows back through."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class EpisodicConfig(GradientConfig):
     """Settings of the algorithms that learn from whole episodes."""
 
@@ -177,7 +199,7 @@ class VPGConfig(EpisodicConfig, ActorCriticConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class A2CConfig(ActorCriticConfig):
+class A2CConfig(RecurrentConfig):
     """Advantage actor-critic: one gradient step per rollout."""
 
     n_steps: int = 5
@@ -198,6 +220,10 @@ class A3CConfig(A2CConfig):
     threads: int | None = None
     """CPU threads for evaluating and predicting. A worker always uses one."""
     cuda_graphs: ClassVar[bool] = False  # type: ignore[misc]
+    takes_recurrence: ClassVar[bool] = False
+    recurrent: ClassVar[None] = None  # type: ignore[misc]
+    recurrent_size: ClassVar[int] = 0  # type: ignore[misc]
+    sequence_length: ClassVar[int] = 1  # type: ignore[misc]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -242,7 +268,7 @@ class TRPOConfig(NPGConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(ActorCriticConfig):
+class PPOConfig(RecurrentConfig):
     """Proximal policy optimisation: several epochs of clipped minibatch steps per rollout."""
 
     batch_size: int = 64
@@ -275,7 +301,7 @@ CONFIGS: dict[str, type[Config]] = {
 
 def _checked(name: str, value: Any, kind: Any) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
+    if origin in (types.UnionType, typing.Union):
         return None if value is None else _checked(name, value, arguments[0])
     if origin is Literal:
         return checks.choice(name, value, arguments)

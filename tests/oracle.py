@@ -8,26 +8,50 @@ import torch
 from torch.distributions import Categorical, Independent, Normal
 
 
+def choices_of(space):
+    """Of each component of a discrete action."""
+    if isinstance(space, gymnasium.spaces.MultiBinary):
+        return [2] * int(np.prod(space.shape))
+    return np.ravel(getattr(space, "nvec", getattr(space, "n", []))).tolist()
+
+
 class NoiseEnv(gymnasium.Env):
     """Random observations and rewards in any spaces, with both kinds of ending."""
 
-    def __init__(self, observation_space, action_space):
-        self.observation_space, self.action_space = observation_space, action_space
+    def __init__(self, observation_space, action_space, masked=False):
+        self.observation_space, self.action_space = copy.deepcopy(observation_space), action_space
+        self.masked, self.masks = masked, None
+
+    def _info(self):
+        if not self.masked:
+            return {}
+        self.masks = [self.np_random.random(n) < 0.5 for n in choices_of(self.action_space)]
+        for mask in self.masks:
+            mask[self.np_random.integers(len(mask))] = True
+        return {"action_mask": np.concatenate(self.masks).astype(np.int8)}
 
     def _observe(self):
         space = self.observation_space
+        if not isinstance(space, gymnasium.spaces.Discrete | gymnasium.spaces.Box):
+            return space.sample()
         if isinstance(space, gymnasium.spaces.Discrete):
             return space.start + self.np_random.integers(space.n)
-        return self.np_random.uniform(space.low, space.high).astype(space.dtype)
+        return np.asarray(self.np_random.uniform(space.low, space.high)).astype(space.dtype)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        return self._observe(), {}
+        if seed is not None:
+            self.observation_space.seed(seed)
+        return self._observe(), self._info()
 
     def step(self, action):
-        assert self.action_space.contains(action)
+        assert self.action_space.contains(np.asarray(action))
+        if self.masked:
+            chosen = np.ravel(action - getattr(self.action_space, "start", 0))
+            assert all(mask[i] for mask, i in zip(self.masks, chosen, strict=True))
         terminated, truncated = self.np_random.random(2) < 0.1
-        return self._observe(), self.np_random.normal(), bool(terminated), bool(truncated), {}
+        outcome = self._observe(), self.np_random.normal(), bool(terminated), bool(truncated)
+        return *outcome, self._info()
 
 
 def flat_weights(policy):
@@ -39,10 +63,28 @@ def relative_error(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
-def distribution_and_values(policy, features):
+class Choices:
+    """Independent categorical distributions, each over the actions that its mask allows."""
+
+    def __init__(self, logits, sizes, masks):
+        logits = logits if masks is None else logits.masked_fill(~masks, -1e9)
+        self.parts = [Categorical(logits=part) for part in logits.split(sizes, -1)]
+        self.batch_shape, self.event_shape = logits.shape[:-1], (len(sizes),)
+
+    def log_prob(self, actions):
+        actions = actions.reshape(*self.batch_shape, -1)
+        return sum(part.log_prob(actions[..., k]) for k, part in enumerate(self.parts))
+
+    def entropy(self):
+        return sum(part.entropy() for part in self.parts)
+
+
+def distribution_and_values(policy, features, sizes=(), masks=None):
     *outputs, values = policy(features)
     if getattr(policy, "critic", True) is None:
         outputs, values = [*outputs, values], None
+    if len(sizes) > 1 or masks is not None:
+        return Choices(outputs[0], sizes, masks), values
     if len(outputs) == 1:
         return Categorical(logits=outputs[0]), values
     return Independent(Normal(outputs[0], outputs[1].exp()), 1), values
@@ -52,6 +94,7 @@ class ReferenceLearner:
     def __init__(self, agent):
         self.config = config = agent.config
         self.is_ppo = agent.name == "ppo"
+        self.sizes = choices_of(agent.envs.single_action_space)
         self.policy = copy.deepcopy(agent.policy).cpu().double()
         kind = torch.optim.Adam if config.optimizer == "adam" else torch.optim.RMSprop
         self.optimizer = kind(
@@ -59,11 +102,13 @@ class ReferenceLearner:
         )
 
     def loss(self, batch, clip_range):
-        config = self.config
+        config, batch = self.config, batch.to("cpu")
         features, actions, old_log_probs, old_values, advantages, returns = (
-            tensor.double() if tensor.is_floating_point() else tensor for tensor in batch.to("cpu")
+            tensor.double() if tensor.is_floating_point() else tensor for tensor in batch[:6]
         )
-        distribution, values = distribution_and_values(self.policy, features)
+        distribution, values = distribution_and_values(
+            self.policy, features, self.sizes, batch.action_masks
+        )
         shape = distribution.batch_shape + distribution.event_shape
         log_probs = distribution.log_prob(actions.reshape(shape))
         if config.normalize_advantage and len(advantages) > 1:

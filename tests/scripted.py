@@ -4,6 +4,7 @@ import functools
 
 import gymnasium
 import numpy as np
+import torch
 from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
@@ -39,3 +40,26 @@ def counting_envs(count, mode=AutoresetMode.SAME_STEP, **options):
     # In same-step mode, Gymnasium itself resets an env without copying its final observation.
     make = functools.partial(CountingEnv, keeps_final=mode is AutoresetMode.SAME_STEP, **options)
     return SyncVectorEnv([make] * count, copy=False, autoreset_mode=mode)
+
+
+class CountingTensors:
+    """A batch of CountingEnv as a tensor env."""
+
+    def __init__(self, num_envs, device="cpu"):
+        self.single_observation_space, self.single_action_space = (
+            Box(0, 100, (1,)),
+            Box(-1, 1, (1,)),
+        )
+        self.num_envs, self.count = num_envs, torch.zeros(num_envs, 1, device=device)
+        self.actions = []
+
+    def reset(self, *, seed):
+        return self.count.zero_(), {}
+
+    def step(self, actions):
+        assert actions.device == self.count.device
+        self.actions.append(actions)
+        final = self.count + 1
+        ends = final == 3
+        self.count.copy_(final.masked_fill(ends, 0))
+        return self.count, final, torch.zeros_like(ends), ends, {"final_obs": final}

@@ -45,7 +45,11 @@ def fill(buffer, data):
 def epoch(buffer, batch_size=None, **options):
     batches = list(buffer.minibatches(batch_size, **options))
     fields = zip(batches[0]._fields, zip(*batches, strict=True), strict=True)
-    return {name: np.concatenate([to_numpy(part) for part in parts]) for name, parts in fields}
+    return {
+        name: np.concatenate([to_numpy(part) for part in parts])
+        for name, parts in fields
+        if parts[0] is not None
+    }
 
 
 def order(buffer, batch_size):
@@ -250,7 +254,7 @@ def test_calls_out_of_order_and_a_bad_last_value(device):
         ({"steps": 2.5}, TypeError, "n_steps"),
         ({"gamma": 1.5}, ValueError, "gamma"),
         ({"steps": 10**7, "envs": 10**7}, MemoryError, "GiB"),
-        ({"observed": Dict(a=PLANE)}, TypeError, "Box or a Discrete"),
+        ({"observed": Dict(a=PLANE)}, TypeError, "flatten their space"),
         ({"device": "gpu"}, ValueError, "unknown device"),
     ],
 )

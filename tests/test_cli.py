@@ -65,7 +65,6 @@ def test_help_shows_the_algorithms_own_settings(run):
         ("train CartPole-v1 --algo pop", "--algo"),
         ("train CartPole-v1 --eval-episodes -1", "--eval-episodes"),
         ("train CartPole-v1 --n-steps 2000000000 --num-envs 4096", "GiB"),
-        ("train Blackjack-v1", "Box or a Discrete"),
     ],
 )
 def test_mistakes_get_a_message_and_status_2(run, command, said):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from scripted import CountingTensors
 
 import pyacrl
 from pyacrl import arrays, native
@@ -63,6 +64,31 @@ def test_an_iteration_keeps_to_the_device_and_never_reads_it(
     called = {name for name, _ in kernel_calls}
     own = {"collect", "update"} if engine == "fused" else {"sample", "step", "gather", "plan_step"}
     assert own | {"finish", "absorb_observations"} <= called
+    given = [x for _, arguments in kernel_calls for x in arguments if "shape" in dir(x)]
+    assert all(x.device == META and x.is_contiguous() for x in given)
+
+
+@pytest.mark.parametrize("recurrent", [None, "lstm"])
+@pytest.mark.parametrize("env", ["Taxi-v4", "tensors"])
+def test_masks_memory_and_tensor_envs_never_read_the_device(
+    env, recurrent, kernel_calls, monkeypatch
+):
+    if env == "tensors":  # construction alone looks at their first observations
+        monkeypatch.setattr("pyacrl.training.agent.probe", lambda *_: (False, "meta"))
+    agent = pyacrl.PPO(
+        CountingTensors(4, META) if env == "tensors" else env,
+        num_envs=4,
+        n_steps=6,
+        batch_size=8,
+        n_epochs=1,
+        recurrent=recurrent,
+        sequence_length=3,
+        device="meta",
+        cuda_graphs=False,
+    )
+    with pytest.raises(NotImplementedError, match="meta tensor") as first_read:
+        agent.learn(1)
+    assert '["report"].tolist()' in str(first_read.traceback[-1].statement)
     given = [x for _, arguments in kernel_calls for x in arguments if "shape" in dir(x)]
     assert all(x.device == META and x.is_contiguous() for x in given)
 

@@ -7,15 +7,16 @@ import math
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from gymnasium.vector import SyncVectorEnv
 from oracle import NoiseEnv, ReferenceLearner, distribution_and_values, flat_weights, relative_error
 
 import pyacrl
 from pyacrl.arrays import to_numpy
+from pyacrl.networks.default import NETWORK_SETTINGS
 
 
-def random_agent(case, device, engine, algorithm=None):
+def random_agent(case, device, engine, algorithm=None, is_structured=False):
     """Case numbers walk through the on/off settings; sizes and coefficients are drawn."""
     random = np.random.default_rng(case)
 
@@ -30,6 +31,15 @@ def random_agent(case, device, engine, algorithm=None):
         Discrete(inputs + 1, start=-1),
     )
     actions = Box(-1, 1, (outputs,)) if case % 2 else Discrete(outputs + 1, start=pick(0, 5))
+    masked = is_structured and case % 4 != 3
+    if is_structured:
+        counts = random.integers(1, 7, pick(1, 2, 5))
+        actions = (
+            Discrete(outputs + 1, start=-2),
+            MultiDiscrete(counts + 1, start=counts),
+            pick(MultiBinary(outputs), MultiDiscrete([1, 3, 1])),
+        )[case % 3]
+        observations = pick(observations, MultiDiscrete(counts), Dict(a=observations, b=actions))
     num_envs, n_steps = int(pick(1, 3, 8, 21)), int(pick(7, 16, 50))
     settings = {
         "n_steps": n_steps,
@@ -65,7 +75,7 @@ def random_agent(case, device, engine, algorithm=None):
             "target_kl": pick(None, None, 1e-4),
         }
     envs = SyncVectorEnv(
-        [lambda: NoiseEnv(observations, actions)] * num_envs,
+        [lambda: NoiseEnv(observations, actions, masked)] * num_envs,
         autoreset_mode=pick("NextStep", "SameStep", "Disabled"),
     )
     agent = algorithm(envs, seed=case, device=device, engine=engine, **settings)
@@ -130,6 +140,14 @@ def test_torch_updates_match_the_reference(case, device):
     assert_matches_reference(random_agent(case, device, "torch"), iterations=3)
 
 
+@pytest.mark.parametrize("case", range(12))
+def test_masks_and_several_components_match_autograd(case, any_back_end):
+    algorithm = (pyacrl.PPO, pyacrl.A2C, pyacrl.PPO, pyacrl.PPO, pyacrl.VPG)[case % 5]
+    for engine in ("fused", "torch") if case < 4 else ("fused",):
+        agent = random_agent(case, any_back_end, engine, algorithm, is_structured=True)
+        assert_matches_reference(agent, iterations=2)
+
+
 @pytest.mark.parametrize("case", range(8))
 @pytest.mark.parametrize("algorithm", ["REINFORCE", "VPG"])
 def test_whole_episode_updates_match_autograd(algorithm, case, any_back_end):
@@ -157,9 +175,6 @@ def test_one_fused_gradient_is_right_in_every_parameter(case, any_back_end):
         np.testing.assert_allclose(
             to_numpy(found), expected, atol=3e-5 * expected.abs().max() + 3e-7
         )
-
-
-NETWORK_SETTINGS = ("hidden", "activation", "shared", "log_std_init")
 
 
 @pytest.mark.parametrize(("env", "shared"), [("CartPole-v1", False), ("Pendulum-v1", True)])

@@ -143,6 +143,7 @@ auto updating(BoundMlp& bound, Arrays& call, const py::tuple& optimizer, py::han
   job.batch_size = settings[1].cast<Index>();
   require(job.batch_size > 0, "batch_size must be positive");
   job.selection = bound.storage->select(call, rows);
+  require(job.selection.count <= bound.storage->rollout.samples(), "rows lists too many samples");
   job.loss = {settings[3].cast<bool>(), settings[4].cast<bool>(), settings[5].cast<float>(),
               settings[6].cast<float>(), settings[7].cast<float>()};
   return [&bound, job](const Executor& executor) {

@@ -8,8 +8,7 @@ Selection BoundStorage::select(Arrays& call, py::handle rows) const {
   if (rows.is_none()) return {rollout.samples(), nullptr};
   Array array(rows, "rows");
   const Index count = array.size;
-  require(count > 0 && count <= rollout.samples(),
-          "rows must list between one and all of the samples");
+  require(count > 0 && count <= std::numeric_limits<std::int32_t>::max(), "bad count of rows");
   return {count, static_cast<const std::int64_t*>(
                      call.take(std::move(array), "rows", DType::i64, count, false))};
 }
@@ -29,9 +28,7 @@ std::unique_ptr<BoundStorage> make_storage(int steps, int envs, int classes, Ind
   const Index samples = Index(steps) * envs;
   require(steps > 0 && envs > 0 && samples <= std::numeric_limits<std::int32_t>::max(),
           "bad rollout size");
-  require(
-      classes >= 0 && action_choices >= 0 && (action_choices ? action_size == 1 : action_size > 0),
-      "bad space sizes");
+  require(classes >= 0 && action_choices >= 0 && action_size > 0, "bad space sizes");
   auto storage = std::make_unique<BoundStorage>();
   storage->threads = threads;
   Arrays& arrays = storage->arrays;
@@ -68,6 +65,18 @@ std::unique_ptr<BoundStorage> make_storage(int steps, int envs, int classes, Ind
   bind(rollout.key, "key", 1);
   rollout.carries = arrays.records<Carry>(named["carries"], "carries", envs);
   rollout.report = arrays.records<Report>(named["report"], "report", 1);
+  if (action_choices > 0 && action_size > 1)
+    bind(rollout.component_choices, "component_choices", action_size);
+  if (named.contains("action_masks"))
+    bind(rollout.action_masks, "action_masks", samples * action_choices);
+  if (named.contains("mask_table")) {
+    require(rollout.action_masks && action_choices > 0, "a mask table needs room for masks");
+    MaskTable& table = rollout.mask_table;
+    table.states =
+        std::max<Index>(Array(named["mask_table"], "mask_table").size / action_choices, 1);
+    bind(table.masks, "mask_table", table.states * action_choices);
+    bind(table.env_states, "env_states", envs);
+  }
   if (named.contains("observation_moments")) {
     bind(rollout.observation_moments, "observation_moments", 1 + 2 * encoding.size);
     bind(rollout.observation_scale, "observation_scale", encoding.size);
@@ -155,7 +164,7 @@ void encode_observations(BoundStorage& storage, py::handle observations, py::han
 void gather_minibatch(BoundStorage& storage, py::handle rows, Index epoch, Index begin, Index size,
                       bool encoded, py::handle observations, py::handle actions,
                       py::handle log_probs, py::handle values, py::handle advantages,
-                      py::handle returns) {
+                      py::handle returns, py::handle action_masks) {
   const Rollout& rollout = storage.rollout;
   const Encoding& encoding = rollout.encoding;
   Arrays call = Arrays::beside(storage.arrays);
@@ -175,8 +184,20 @@ void gather_minibatch(BoundStorage& storage, py::handle rows, Index epoch, Index
       call.get<float>(log_probs, "log_probs", size),
       call.get<float>(values, "values", size),
       call.get<float>(advantages, "advantages", size),
-      call.get<float>(returns, "returns", size)};
+      call.get<float>(returns, "returns", size),
+      rollout.action_masks
+          ? call.get<std::uint8_t>(action_masks, "action_masks", size * rollout.action_choices)
+          : nullptr};
   storage.run([&](const Executor& executor) { gather(executor, rollout, selection, batch); });
+}
+
+void shuffled_order(BoundStorage& storage, Index epoch, py::handle order) {
+  Arrays call = Arrays::beside(storage.arrays);
+  const Index count = Array(order, "order").size;
+  require(epoch >= 0 && count <= storage.rollout.samples(), "bad epoch or count");
+  auto* to = call.get<std::int64_t>(order, "order", count);
+  storage.run(
+      [&](const Executor& executor) { shuffle(executor, storage.rollout, epoch, count, to); });
 }
 
 }  // namespace
@@ -189,6 +210,7 @@ void bind_storage(py::module_& module) {
       .def("sample", sample)
       .def("encode", encode_observations)
       .def("gather", gather_minibatch)
+      .def("shuffle", shuffled_order)
       .def("begin",
            [](BoundStorage& storage) {
              storage.run(

@@ -17,14 +17,16 @@ struct BatchScale {
 
 // A run of samples as columns of `stride` floats.
 struct LossTile {
-  enum Input { kLogProb, kAdvantage, kReturn, kValue, kActions };
+  enum Input { kLogProb, kAdvantage, kReturn, kValue, kActions };  // then any action masks
 
   float* outputs;  // the head's, replaced by the gradient
   float* inputs;   // input_columns() of them
   float* terms;    // kLossTerms columns of running sums
   int stride;
 
-  static int input_columns(const Rollout& rollout) { return kActions + rollout.action_size; }
+  static int input_columns(const Rollout& rollout) {
+    return kActions + rollout.action_size + (rollout.action_masks ? rollout.action_choices : 0);
+  }
 
   PYACRL_HD void fetch(const Rollout& rollout, const HeadRows& head, const LossSettings& settings,
                        Index sample, int i) const {
@@ -36,12 +38,14 @@ struct LossTile {
     if (head.policy < 0) return;
     to[kLogProb * stride] = rollout.log_probs[sample];
     to[kAdvantage * stride] = rollout.advantages[sample];
-    if (rollout.action_choices > 0)
-      to[kActions * stride] = float(static_cast<const std::int64_t*>(rollout.actions)[sample]);
-    else
-      for (int k = 0; k < rollout.action_size; ++k)
-        to[(kActions + k) * stride] =
-            static_cast<const float*>(rollout.actions)[sample * rollout.action_size + k];
+    for (int k = 0; k < rollout.action_size; ++k) {
+      const Index at = sample * rollout.action_size + k;
+      to[(kActions + k) * stride] =
+          rollout.action_choices > 0 ? float(static_cast<const std::int64_t*>(rollout.actions)[at])
+                                     : static_cast<const float*>(rollout.actions)[at];
+    }
+    for (int j = 0; rollout.action_masks && j < rollout.action_choices; ++j)
+      to[(kActions + rollout.action_size + j) * stride] = rollout.masks_at(sample)[j];
   }
 };
 
@@ -54,8 +58,7 @@ class LossLanes {
       : tile_(tile), first_(first), live_(live), settings_(settings), batch_(batch) {}
 
   PYACRL_HD void differentiate(const Rollout& rollout, const HeadRows& head) const {
-    if (head.policy >= 0 && rollout.action_choices > 0)
-      categorical(head.policy, rollout.action_choices);
+    if (head.policy >= 0 && rollout.action_choices > 0) categorical(rollout, head.policy);
     if (head.policy >= 0 && rollout.action_choices == 0) gaussian(head, rollout.action_size);
     if (head.value >= 0) value(head.value);
   }
@@ -91,23 +94,50 @@ class LossLanes {
     return select(bounded < plain, Real(0), -plain);
   }
 
-  PYACRL_HD void categorical(int row, int choices) const {
+  // One component of a discrete action.
+  struct Choice {
+    Softmax<Real> softmax;
+    Real action, log_prob, entropy;
+  };
+
+  PYACRL_HD Choice measure(int row, int choices, int component) const {
     const Columns<Real> logits{output(row), tile_.stride};
-    const Softmax<Real> softmax(logits, choices);
-    const Real action = input(LossTile::kActions);
-    Real log_prob(0), entropy(0);
+    Choice choice{{logits, choices}, input(LossTile::kActions + component), Real(0), Real(0)};
     for (int j = 0; j < choices; ++j) {
-      const Real candidate = softmax.log_prob(logits[j]);
-      log_prob = select(action == Real(float(j)), candidate, log_prob);
-      entropy -= exp(candidate) * candidate;
+      const Real candidate = choice.softmax.log_prob(logits[j]);
+      choice.log_prob = select(choice.action == Real(float(j)), candidate, choice.log_prob);
+      choice.entropy -= exp(candidate) * candidate;
+    }
+    return choice;
+  }
+
+  PYACRL_HD void categorical(const Rollout& rollout, int row) const {
+    for (int j = 0; rollout.action_masks && j < rollout.action_choices; ++j) {
+      const Real allowed = input(LossTile::kActions + rollout.action_size + j);
+      store(output(row + j),
+            select(allowed > Real(0), load<Real>(output(row + j)), Real(kForbidden)));
+    }
+    Choice choice = measure(row, rollout.choices_of(0), 0);
+    Real log_prob = choice.log_prob, entropy = choice.entropy;
+    for (int k = 1; k < rollout.action_size; ++k) {
+      row += rollout.choices_of(k - 1);
+      choice = measure(row, rollout.choices_of(k), k);
+      log_prob += choice.log_prob;
+      entropy += choice.entropy;
     }
     add(kEntropy, entropy);
     const Real slope = surrogate(log_prob);
-    for (int j = 0; j < choices; ++j) {
-      const Real candidate = softmax.log_prob(logits[j]), probability = exp(candidate);
-      const Real taken = select(action == Real(float(j)), Real(1), Real(0));
-      set_gradient(row + j, slope * (taken - probability) +
-                                settings_.ent_coef * probability * (candidate + entropy));
+    // Last component first: it is the one still at hand, and most often the only one.
+    for (int k = rollout.action_size - 1;; choice = measure(row, rollout.choices_of(k), k)) {
+      for (int j = 0, choices = rollout.choices_of(k); j < choices; ++j) {
+        const Real candidate = choice.softmax.log_prob(load<Real>(output(row + j)));
+        const Real probability = exp(candidate);
+        const Real taken = select(choice.action == Real(float(j)), Real(1), Real(0));
+        set_gradient(row + j, slope * (taken - probability) +
+                                  settings_.ent_coef * probability * (candidate + choice.entropy));
+      }
+      if (--k < 0) return;
+      row -= rollout.choices_of(k);
     }
   }
 

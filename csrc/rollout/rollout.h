@@ -25,11 +25,21 @@ struct Carry {
   double episode_return, episode_length, discounted_return;
 };
 
+// The masks of tabular envs, looked up from their states when actions are drawn.
+struct MaskTable {
+  const std::uint8_t* masks;  // [states, action choices], or null
+  const double* env_states;   // [envs]
+  Index states;
+};
+
 struct Rollout {
   Index steps, envs;
   Encoding encoding;
-  int action_choices;  // 0 for continuous actions
-  int action_size;
+  int action_choices;                     // of all components together; 0 for continuous actions
+  int action_size;                        // components
+  const std::int32_t* component_choices;  // null if there is one discrete component
+  std::uint8_t* action_masks;             // [samples, action choices], or null
+  MaskTable mask_table;
 
   void* observations;
   void* actions;  // int64 if discrete, else float32
@@ -46,7 +56,13 @@ struct Rollout {
   std::uint64_t* key;  // of this rollout's action noise and shuffles
 
   PYACRL_HD Index samples() const { return steps * envs; }
-  PYACRL_HD Index action_bytes() const { return action_choices > 0 ? 8 : 4 * Index(action_size); }
+  PYACRL_HD Index action_bytes() const { return (action_choices > 0 ? 8 : 4) * Index(action_size); }
+  PYACRL_HD int choices_of(int component) const {
+    return component_choices ? component_choices[component] : action_choices;
+  }
+  PYACRL_HD std::uint8_t* masks_at(Index sample) const {
+    return action_masks + sample * action_choices;
+  }
   PYACRL_HD int policy_outputs() const { return action_choices > 0 ? action_choices : action_size; }
   PYACRL_HD void* observations_at(Index sample) const {
     return static_cast<char*>(observations) + sample * encoding.bytes();
@@ -73,6 +89,7 @@ struct Minibatch {
   bool encoded;  // observations as features, not as stored
   void *observations, *actions;
   float *log_probs, *values, *advantages, *returns;
+  std::uint8_t* action_masks;  // null if the rollout has none
 };
 
 // Starts the next rollout: a new key and an empty report.
@@ -81,6 +98,8 @@ void copy_bytes(const Executor&, void* to, const void* from, Index bytes);
 void encode(const Executor&, const Encoding&, const void* observations, Index count,
             float* features);
 void gather(const Executor&, const Rollout&, const Selection&, const Minibatch&);
+// This rollout's order of `count` things in that epoch.
+void shuffle(const Executor&, const Rollout&, Index epoch, Index count, std::int64_t* order);
 // Draws row `step` of actions and log_probs from [envs, policy outputs] logits, or means and
 // log_stds.
 void sample_step(const Executor&, const Rollout&, Index step, const float* outputs,

@@ -8,6 +8,8 @@
 namespace pyacrl {
 
 inline constexpr float kHalfLogTwoPi = 0.9189385332046727f;
+// The logit of a masked action. It is finite, so that its probability of 0 times its log is 0.
+inline constexpr float kForbidden = -1e30f;
 
 template <class Real>
 struct Columns {
@@ -16,13 +18,29 @@ struct Columns {
   PYACRL_HD Real operator[](int column) const { return load<Real>(data + column * stride); }
 };
 
+// The logits of `count` samples, one a lane, less the actions that their masks forbid.
+template <class Real>
+struct MaskedColumns {
+  Columns<Real> logits;
+  const std::uint8_t* masks;
+  int mask_stride, count;
+
+  PYACRL_HD Real operator[](int column) const {
+    float allowed[kLanes<Real>];
+    for (int i = 0; i < kLanes<Real>; ++i)
+      allowed[i] = i < count ? masks[Index(i) * mask_stride + column] : 1;
+    return select(load<Real>(allowed) > Real(0), logits[column], Real(kForbidden));
+  }
+};
+
 // log softmax(x)[j] = (x[j] - peak) - log_total. Kept in two parts, since large logits would
 // round their sum.
 template <class Real>
 struct Softmax {
   Real peak, log_total;
 
-  PYACRL_HD Softmax(const Columns<Real>& logits, int choices) : peak(logits[0]) {
+  template <class Logits>
+  PYACRL_HD Softmax(const Logits& logits, int choices) : peak(logits[0]) {
     for (int j = 1; j < choices; ++j) peak = at_least(peak, logits[j]);
     Real total(0);
     for (int j = 0; j < choices; ++j) total += exp(logits[j] - peak);
@@ -34,6 +52,33 @@ struct Softmax {
 template <class Real>
 PYACRL_HD Real gaussian_log_prob(Real deviations, Real log_std) {
   return -0.5f * deviations * deviations - log_std - kHalfLogTwoPi;
+}
+
+// The choice within whose share of [0, 1] the threshold lies. Adds its log-probability to the sum.
+template <class Real, class Logits>
+PYACRL_HD Real choose(const Logits& logits, int choices, Real threshold, Real& log_prob_sum) {
+  const Softmax<Real> softmax(logits, choices);
+  Real below(0), action(0), log_prob = softmax.log_prob(logits[0]);
+  for (int j = 0; j < choices; ++j) {
+    const Real candidate = softmax.log_prob(logits[j]), probability = exp(candidate);
+    // Rounding can leave the total under the threshold; that must not pick an impossible action.
+    const Mask<Real> reached = (below <= threshold) && (probability > Real(0));
+    action = select(reached, Real(float(j)), action);
+    log_prob = select(reached, candidate, log_prob);
+    below += probability;
+  }
+  log_prob_sum += log_prob;
+  return action;
+}
+
+PYACRL_HD void look_up_masks(const Rollout& rollout, Index first, int count) {
+  const MaskTable& table = rollout.mask_table;
+  const double* states = table.env_states + first % rollout.envs;
+  for (int i = 0; i < count; ++i) {
+    const Index state = states[i] >= 0 && states[i] < double(table.states) ? Index(states[i]) : 0;
+    for (int j = 0; j < rollout.action_choices; ++j)
+      rollout.masks_at(first + i)[j] = table.masks[state * rollout.action_choices + j];
+  }
 }
 
 // Draws and stores the actions and log-probabilities of `count` samples from `first`, one a lane.
@@ -53,22 +98,21 @@ PYACRL_HD void sample_actions(const Rollout& rollout, Index first, int count,
 
   Real log_prob(0);
   if (rollout.action_choices > 0) {
-    const Softmax<Real> softmax(outputs, rollout.action_choices);
-    draw(0);
-    const Real threshold = load<Real>(lanes);
-    Real below(0), action(0);
-    log_prob = softmax.log_prob(outputs[0]);
-    for (int j = 0; j < rollout.action_choices; ++j) {
-      const Real candidate = softmax.log_prob(outputs[j]), probability = exp(candidate);
-      // Rounding can leave the total under the threshold; that must not pick an impossible action.
-      const Mask<Real> reached = (below <= threshold) && (probability > Real(0));
-      action = select(reached, Real(float(j)), action);
-      log_prob = select(reached, candidate, log_prob);
-      below += probability;
+    if (rollout.mask_table.masks) look_up_masks(rollout, first, count);
+    auto* actions = static_cast<std::int64_t*>(rollout.actions) + first * rollout.action_size;
+    for (int k = 0, column = 0; k < rollout.action_size; column += rollout.choices_of(k++)) {
+      draw(k);
+      const Columns<Real> logits{outputs.data + column * outputs.stride, outputs.stride};
+      const Real threshold = load<Real>(lanes);
+      if (rollout.action_masks) {
+        const MaskedColumns<Real> masked{logits, rollout.masks_at(first) + column,
+                                         rollout.action_choices, count};
+        store(lanes, choose(masked, rollout.choices_of(k), threshold, log_prob));
+      } else {
+        store(lanes, choose(logits, rollout.choices_of(k), threshold, log_prob));
+      }
+      for (int i = 0; i < count; ++i) actions[i * rollout.action_size + k] = std::int64_t(lanes[i]);
     }
-    store(lanes, action);
-    auto* actions = static_cast<std::int64_t*>(rollout.actions) + first;
-    for (int i = 0; i < count; ++i) actions[i] = std::int64_t(lanes[i]);
   } else {
     float* actions = static_cast<float*>(rollout.actions) + first * rollout.action_size;
     for (int k = 0; k < rollout.action_size; ++k) {

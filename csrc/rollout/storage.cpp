@@ -80,11 +80,21 @@ void gather(const Executor& executor, const Rollout& rollout, const Selection& s
       if (begin > 0) continue;
       copy_run(static_cast<char*>(batch.actions) + row * rollout.action_bytes(),
                rollout.actions_at(sample), rollout.action_bytes());
+      if (batch.action_masks)
+        copy_run(batch.action_masks + row * rollout.action_choices, rollout.masks_at(sample),
+                 rollout.action_choices);
       batch.log_probs[row] = rollout.log_probs[sample];
       batch.values[row] = rollout.values[sample];
       batch.advantages[row] = rollout.advantages[sample];
       batch.returns[row] = rollout.returns[sample];
     }
+  });
+}
+
+void shuffle(const Executor& executor, const Rollout& rollout, Index epoch, Index count,
+             std::int64_t* order) {
+  for_each(executor, count, 30, [=] PYACRL_KERNEL(Index i) {
+    order[i] = Shuffle(epoch_key(*rollout.key, epoch), count)(std::uint32_t(i));
   });
 }
 
@@ -109,6 +119,15 @@ PYACRL_HD void flag_first(const Rollout& rollout, Index first, Index count, Inde
     if (is_bad(i)) return flag_fault(&rollout.report->fault, i / width, cause);
 }
 
+PYACRL_HD bool is_allowed(const Rollout& rollout, Index sample) {
+  const auto* action = static_cast<const std::uint64_t*>(rollout.actions_at(sample));
+  for (int k = 0, column = 0; k < rollout.action_size; column += rollout.choices_of(k++)) {
+    if (action[k] >= std::uint64_t(rollout.choices_of(k))) return false;
+    if (rollout.action_masks && !rollout.masks_at(sample)[column + action[k]]) return false;
+  }
+  return true;
+}
+
 PYACRL_HD void audit_samples(const Rollout& rollout, Index first, Index count,
                              bool observations_only) {
   const auto check_floats = [&](const auto* data, Index width, Fault cause) {
@@ -130,7 +149,10 @@ PYACRL_HD void audit_samples(const Rollout& rollout, Index first, Index count,
                 [&](const auto* typed) { check_floats(typed, encoding.size, Fault::observation); });
   if (observations_only) return;
 
-  if (rollout.action_choices > 0)
+  if (rollout.action_masks || rollout.component_choices)
+    flag_first(rollout, first, count, 1, Fault::action,
+               [&](Index i) { return !is_allowed(rollout, i); });
+  else if (rollout.action_choices > 0)
     check_indices(rollout.actions, 0, rollout.action_choices, Fault::action);
   else
     check_floats(static_cast<const float*>(rollout.actions), rollout.action_size, Fault::action);

@@ -2,7 +2,7 @@
 
 from pyacrl import losses
 from pyacrl.config import ActorCriticConfig
-from pyacrl.rollout.buffer import Batch
+from pyacrl.rollout.batch import Batch
 from pyacrl.training.agent import Agent
 from pyacrl.training.fusion import FusedUpdate
 from pyacrl.training.optimizer import Loss
@@ -15,7 +15,7 @@ class A2C(Agent[ActorCriticConfig]):
 
     def loss(self, batch: Batch) -> Loss:
         config = self.config
-        distribution, values = self.forward(batch.observations)
+        distribution, values = self.forward(batch)
         log_probs = distribution.log_prob(batch.actions)
         advantages = batch.advantages
         if config.normalize_advantage:

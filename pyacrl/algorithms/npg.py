@@ -6,7 +6,7 @@ from torch import Tensor
 
 from pyacrl import losses
 from pyacrl.config import NPGConfig
-from pyacrl.rollout.buffer import Batch
+from pyacrl.rollout.batch import Batch
 from pyacrl.training.agent import Agent
 from pyacrl.training.fusion import FusedUpdate
 from pyacrl.training.natural import LocalPolicy
@@ -50,7 +50,7 @@ class NPG(Agent[NPGConfig]):
     # Then the critic is fitted, by the parameters that the actor does not use.
 
     def loss(self, batch: Batch) -> Loss:
-        _, values = self.forward(batch.observations)
+        _, values = self.forward(batch)
         value = losses.value_loss(values, batch.returns)
         zero = value.new_zeros(())
         return Loss(value, zero, value, zero, zero, zero)

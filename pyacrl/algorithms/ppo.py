@@ -4,7 +4,7 @@ import math
 
 from pyacrl import losses
 from pyacrl.config import PPOConfig
-from pyacrl.rollout.buffer import Batch
+from pyacrl.rollout.batch import Batch
 from pyacrl.training.agent import Agent
 from pyacrl.training.fusion import FusedUpdate
 from pyacrl.training.optimizer import Loss
@@ -17,7 +17,7 @@ class PPO(Agent[PPOConfig]):
 
     def loss(self, batch: Batch) -> Loss:
         config, clip_range = self.config, self.optimizer.clip_range
-        distribution, values = self.forward(batch.observations)
+        distribution, values = self.forward(batch)
         log_probs = distribution.log_prob(batch.actions)
         advantages = batch.advantages
         if config.normalize_advantage:

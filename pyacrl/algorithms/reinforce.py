@@ -4,7 +4,7 @@ import math
 
 from pyacrl import losses
 from pyacrl.config import REINFORCEConfig
-from pyacrl.rollout.buffer import Batch
+from pyacrl.rollout.batch import Batch
 from pyacrl.training.agent import Agent
 from pyacrl.training.episodes import EpisodeEngine, weigh_steps
 from pyacrl.training.fusion import FusedUpdate
@@ -23,7 +23,7 @@ class REINFORCE(Agent[REINFORCEConfig]):
         return {"value_loss": math.nan, "explained_variance": math.nan}
 
     def loss(self, batch: Batch) -> Loss:
-        distribution, _ = self.forward(batch.observations)
+        distribution, _ = self.forward(batch)
         log_probs = distribution.log_prob(batch.actions)
         weights = batch.advantages
         if self.config.normalize_advantage:

@@ -36,6 +36,27 @@ class Categorical:
         return [lambda v: probabilities * (v - (probabilities * v).sum(-1, keepdim=True))]
 
 
+class Categoricals(Categorical):
+    """Independent choices. Logits are [batch, components, choices], padded with -inf."""
+
+    @classmethod
+    def of(cls, logits: Tensor, sizes: tuple[int, ...]) -> Self:
+        if len(set(sizes)) == 1:
+            return cls(logits.unflatten(-1, (len(sizes), -1)))
+        pad = functools.partial(torch.nn.functional.pad, value=-math.inf)
+        parts = [pad(part, (0, max(sizes) - part.shape[-1])) for part in logits.split(sizes, -1)]
+        return cls(torch.stack(parts, -2))
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        return super().log_prob(actions.reshape(self.log_probs.shape[:-1])).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return super().entropy().sum(-1)
+
+    def mean_kl_from(self, old: Self) -> Tensor:
+        return super().mean_kl_from(old) * self.log_probs.shape[-2]
+
+
 class Gaussian:
     """Independent normal distributions over a flat action."""
 

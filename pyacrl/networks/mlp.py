@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from gymnasium import spaces
@@ -13,13 +13,15 @@ from pyacrl import checks
 from pyacrl.arrays import HOST
 from pyacrl.spaces import action_layout, observation_layout
 
+Layer = TypeVar("Layer", bound=nn.Module)
+
 ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
 
 class MlpPolicy(nn.Module):
     """`trunk`, then `actor` and `critic`. The hidden layers are in the trunk if it is shared.
 
-    Returns (logits, values) for Discrete actions and (means, log_std, values) for a Box.
+    Returns (logits, values) for discrete actions and (means, log_std, values) for a Box.
     With `critic=False` there are no values.
     """
 
@@ -44,16 +46,16 @@ class MlpPolicy(nn.Module):
         nonlinearity = ACTIVATIONS[checks.choice("activation", activation, ACTIVATIONS)]
 
         def body(wanted: bool) -> list[nn.Module]:
-            layers = [_linear(*shape, math.sqrt(2), generator) for shape in shapes if wanted]
+            layers = [linear(*shape, math.sqrt(2), generator) for shape in shapes if wanted]
             return [module for layer in layers for module in (layer, nonlinearity())]
 
         # A small gain starts the policy close to uniform.
         self.trunk = nn.Sequential(*body(shared))
         self.actor = nn.Sequential(
-            *body(not shared), _linear(widths[-1], actions.width, 0.01, generator)
+            *body(not shared), linear(widths[-1], actions.width, 0.01, generator)
         )
         self.critic = (
-            nn.Sequential(*body(not shared), _linear(widths[-1], 1, 1.0, generator))
+            nn.Sequential(*body(not shared), linear(widths[-1], 1, 1.0, generator))
             if critic
             else None
         )
@@ -68,12 +70,20 @@ class MlpPolicy(nn.Module):
         return (outputs, *values) if self.log_std is None else (outputs, self.log_std, *values)
 
 
-def _linear(inputs: int, outputs: int, gain: float, generator: torch.Generator | None) -> nn.Linear:
+def linear(inputs: int, outputs: int, gain: float, generator: torch.Generator | None) -> nn.Linear:
+    return orthogonal(lambda: nn.Linear(inputs, outputs), gain, generator)
+
+
+def orthogonal(make: Callable[[], Layer], gain: float, generator: torch.Generator | None) -> Layer:
+    """A new layer with orthogonal weights and zero biases."""
     with torch.random.fork_rng(devices=[]):  # its own initialisation would move the global stream
-        layer = nn.Linear(inputs, outputs)
-    # In float64, so that rounding hides how many threads LAPACK used.
-    weight = nn.init.orthogonal_(torch.empty(outputs, inputs, dtype=torch.float64), gain, generator)
+        layer = make()
     with torch.no_grad():
-        layer.weight.copy_(weight)
-        layer.bias.zero_()
+        for parameter in layer.parameters():
+            if parameter.ndim == 1:
+                parameter.zero_()
+                continue
+            # In float64, so that rounding hides how many threads LAPACK used.
+            weight = torch.empty(parameter.shape, dtype=torch.float64)
+            parameter.copy_(nn.init.orthogonal_(weight, gain, generator))
     return layer

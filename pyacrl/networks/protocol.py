@@ -1,13 +1,14 @@
 """Calls any policy module and checks what it returns."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyacrl.networks.distributions import Categorical, Distribution, Gaussian
+from pyacrl.networks.distributions import Categorical, Categoricals, Distribution, Gaussian
 from pyacrl.spaces import Layout
 
 
@@ -15,21 +16,33 @@ class Outputs(NamedTuple):
     actions: Tensor  # logits or means, [batch, width]
     log_stds: Tensor | None  # broadcasts to that
     values: Tensor  # [batch]
+    state: Tensor | None = None  # a recurrent policy's, after the last step
 
-    def distribution(self) -> Distribution:
-        if self.log_stds is None:
-            return Categorical(self.actions)
-        return Gaussian(self.actions, self.log_stds)
+    def distribution(self, layout: Layout, masks: Tensor | None) -> Distribution:
+        if self.log_stds is not None:
+            return Gaussian(self.actions, self.log_stds)
+        logits = self.actions if masks is None else self.actions.where(masks, -math.inf)
+        if layout.components:
+            return Categoricals.of(logits, layout.components)
+        return Categorical(logits)
+
+    def select(self, rows: Tensor) -> "Outputs":
+        log_stds = None if self.log_stds is None else self.log_stds.expand_as(self.actions)[rows]
+        return Outputs(self.actions[rows], log_stds, self.values[rows])
 
 
 def run_policy(
-    policy: Callable[[Tensor], Any],
+    policy: Callable[..., Any],
     features: Tensor,
     actions: Layout,
     precision: str,
     has_critic: bool = True,
+    memory: tuple[Tensor, Tensor] | None = None,
 ) -> Outputs:
-    """Without a critic, values are 0, whether or not the policy returns any."""
+    """Without a critic, values are 0, whether or not the policy returns any.
+
+    `memory` is a recurrent policy's state and episode starts.
+    """
     # No cache of cast weights: a captured graph would keep using it after the weights moved.
     low_precision = (
         torch.autocast(features.device.type, torch.bfloat16, cache_enabled=False)
@@ -37,12 +50,14 @@ def run_policy(
         else contextlib.nullcontext()
     )
     with low_precision:
-        returned = policy(features)
+        returned = policy(features, *(memory or ()))
 
     names: tuple[str, ...] = (
         ("logits", "values") if actions.choices else ("means", "log_std", "values")
     )
-    if not has_critic:
+    if memory is not None:
+        names = (*names, "state")
+    elif not has_critic:
         names = names[:-1]
         if isinstance(returned, Tensor):
             returned = (returned,)
@@ -56,18 +71,24 @@ def run_policy(
     count, width = len(features), actions.width
     per_action = [(count, width), (count, *actions.feature_shape)]
     allowed = {
-        "logits": per_action,
+        "logits": [(count, width), (count, actions.size)] if actions.is_binary else per_action,
         "means": per_action,
         "log_std": [(count, width), (width,), (1, width), (1,), ()],
         "values": [(count,), (count, 1)],
+        "state": [tuple(each.shape) for each in (memory or ())[:1]],
     }
     for name, tensor in zip(names, returned, strict=True):
         if tensor.shape not in allowed[name]:
             raise ValueError(
                 f"the policy's {name} must have shape {allowed[name][0]}, not {tuple(tensor.shape)}"
             )
+    outputs = returned[0].float().reshape(count, -1)
+    if outputs.shape[1] != width:  # the log-odds of each bit
+        outputs = torch.stack([torch.zeros_like(outputs), outputs], -1).flatten(1)
+    values = returned[names.index("values")].float() if has_critic else features.new_zeros(count)
     return Outputs(
-        returned[0].float().reshape(count, width),
+        outputs,
         None if actions.choices else returned[1].float(),
-        returned[-1].float().reshape(count) if has_critic else features.new_zeros(count),
+        values.reshape(count),
+        None if memory is None else returned[-1].float(),
     )

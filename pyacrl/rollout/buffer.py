@@ -4,7 +4,7 @@ import copy
 import math
 import secrets
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
@@ -12,30 +12,18 @@ from gymnasium import spaces
 from pyacrl import checks, machine, native
 from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, INT64, Array, Shape, is_tensor, place_of
 from pyacrl.returns import require_no_truncation
-from pyacrl.spaces import action_layout, observation_layout
+from pyacrl.rollout.batch import Batch
+from pyacrl.spaces import Layout, action_layout, observation_layout
 
 if TYPE_CHECKING:
     import torch
 
 _SCALARS = ("rewards", "values", "log_probs", "final_values", "advantages", "returns")
 _FLAGS = ("terminated", "truncated", "valid")
-STEP_FIELDS = ("observations", "actions", *_SCALARS, *_FLAGS)
+_OPTIONAL = ("action_masks", "episode_starts", "sequence_states")
+STEP_FIELDS = ("observations", "actions", *_SCALARS, *_FLAGS, *_OPTIONAL)
+_CARRIED = ("carries", "recurrent_state", "is_mid_episode")  # by each env, from rollout to rollout
 _NORMALIZATION = ("observation_moments", "observation_scale", "return_moments", "reward_scale")
-
-
-class Batch(NamedTuple):
-    observations: Array
-    actions: Array
-    log_probs: Array
-    values: Array
-    advantages: Array
-    returns: Array
-
-    def to(self, device: "str | torch.device") -> "Batch":
-        """The same as tensors on `device`, with no copy if that is where they are."""
-        import torch
-
-        return Batch(*(torch.as_tensor(array, device=device) for array in self))
 
 
 class RolloutBuffer:
@@ -58,18 +46,24 @@ class RolloutBuffer:
     truncated: Array
     valid: Array
     last_values: Array
+    action_masks: Array  # these three are None unless they were asked for
+    episode_starts: Array
+    sequence_states: Array
 
     def __init__(
         self,
         n_steps: int,
         num_envs: int,
-        observation_space: spaces.Space[Any],
-        action_space: spaces.Space[Any],
+        observation_space: spaces.Space[Any] | Layout,
+        action_space: spaces.Space[Any] | Layout,
         *,
         gamma: float = 0.99,
         gae_lambda: float = 0.95,
         normalize_observations: bool = False,
         normalize_rewards: bool = False,
+        action_masks: bool = False,
+        state_size: int = 0,
+        sequence_length: int = 32,
         seed: int | None = None,
         device: "str | torch.device" = "cpu",
         threads: int | None = None,
@@ -78,10 +72,15 @@ class RolloutBuffer:
         self.num_envs = checks.integer("num_envs", num_envs)
         self.gamma = checks.number("gamma", gamma, high=1)
         self.gae_lambda = checks.number("gae_lambda", gae_lambda, high=1)
-        self.observation_layout = observed = observation_layout(observation_space)
-        self.action_layout = action_layout(action_space)
+        self.observation_layout, self.action_layout = _layouts(observation_space, action_space)
+        observed = self.observation_layout
+        self.is_masked = checks.flag("action_masks", action_masks)
+        if self.is_masked and not self.action_layout.choices:
+            raise ValueError("action masks need discrete actions; set action_masks=False")
+        self.state_size = checks.integer("state_size", state_size, 0)
+        self.sequence_length = min(checks.integer("sequence_length", sequence_length), self.n_steps)
         self.normalizes_observations = (
-            checks.flag("normalize_observations", normalize_observations) and not observed.choices
+            checks.flag("normalize_observations", normalize_observations) and not observed.is_binary
         )
         self.normalizes_rewards = checks.flag("normalize_rewards", normalize_rewards)
         self.place = place_of(device)
@@ -90,6 +89,7 @@ class RolloutBuffer:
         self._epochs = 0
         self._is_finished = False
         self._rows: Array | None = None
+        self._mask_table: dict[str, Array] = {}
 
         self._threads = machine.thread_count(threads)
         self.first_step = 0  # for messages, where this buffer holds a part of a longer rollout
@@ -112,22 +112,36 @@ class RolloutBuffer:
     def sibling(self, n_steps: int, seed: int, threads: int | None = None) -> "RolloutBuffer":
         """A buffer for other steps of the same task. The two share their normalisation."""
         twin = copy.copy(self)
-        twin._threads = threads or self._threads
+        twin._threads, twin._mask_table = threads or self._threads, {}
         shared = {name: x for name, x in self.arrays.items() if name in _NORMALIZATION}
         twin._bind(twin._allocate(n_steps) | shared)
         twin.arrays["key"][0] = seed
         twin.discard()
         return twin
 
+    def look_up_masks(self, table: Array, env_states: Array) -> None:
+        """Makes a new `core`, which takes each mask from `table` by its env's state as it acts."""
+        table = self.place.cast(table, BOOL, "action masks")
+        self._mask_table = {"mask_table": table, "env_states": env_states}
+        self._bind(self.arrays)
+
+    def forget_episodes(self) -> None:
+        """Call when every env has been reset."""
+        for name in _CARRIED:
+            if name in self.arrays:
+                self.arrays[name][...] = 0
+
     def _bind(self, arrays: dict[str, Array]) -> None:
         observed, acted = self.observation_layout, self.action_layout
         self.arrays, self.n_steps = arrays, len(arrays["valid"])
         for name in (*STEP_FIELDS, "last_values"):
-            setattr(self, name, arrays[name])
+            setattr(self, name, arrays.get(name))
         self.valid[...] = True
+        choices = self.place.cast(acted.components, np.dtype(np.int32), "the action's choices")
+        constants = {"component_choices": choices} | self._mask_table
         self.core = self.place.backend.Storage(
             *(self.n_steps, self.num_envs, observed.choices, observed.start),
-            *(acted.choices, acted.size, self._threads, arrays),
+            *(acted.choices, acted.size, self._threads, arrays | constants),
         )
 
     def _allocate(self, n_steps: int) -> dict[str, Array]:
@@ -143,6 +157,14 @@ class RolloutBuffer:
             "key": ((1,), INT64),
             "report": ((len(native.cpu().REPORT),), FLOAT64),
         }
+        if self.is_masked:
+            plan["action_masks"] = (*grid, acted.choices), BOOL
+        if self.state_size:
+            states = (self.num_envs, self.state_size)
+            plan["episode_starts"] = grid, BOOL
+            plan["sequence_states"] = (math.ceil(n_steps / self.sequence_length), *states), FLOAT32
+            plan["recurrent_state"] = states, FLOAT32
+            plan["is_mid_episode"] = (self.num_envs,), BOOL
         if self.normalizes_observations:
             plan["observation_moments"] = (1 + 2 * observed.size,), FLOAT64
             plan["observation_scale"] = (observed.size,), FLOAT64
@@ -182,6 +204,7 @@ class RolloutBuffer:
         log_probs: Array,
         final_values: Array | None = None,
         valid: Array | None = None,
+        action_masks: Array | None = None,
     ) -> None:
         """Stores one step of every env: what it saw, what it did and what came of it.
 
@@ -203,6 +226,10 @@ class RolloutBuffer:
         }
         optional = ("final_values", "valid")
         row = [None if x is None and k in optional else self.as_row(k, x) for k, x in given.items()]
+        if (action_masks is not None) != self.is_masked:
+            raise ValueError("give action_masks if, and only if, the buffer was made with them")
+        if self.is_masked:
+            self.action_masks[self.position] = self.as_row("action_masks", action_masks)
         if final_values is None:
             if not self.place.is_gpu:
                 require_no_truncation(row[3], row[4])
@@ -218,6 +245,8 @@ class RolloutBuffer:
 
     def as_row(self, field: str, value: Any) -> Array:
         """`value` with the dtype, shape and device of one step of `field`."""
+        if field == "action_masks":
+            return self.place.convert(value, BOOL, tuple(self.action_masks.shape[1:]), field)
         layout = {"observations": self.observation_layout, "actions": self.action_layout}.get(field)
         dtype = layout.dtype if layout else BOOL if field in _FLAGS else FLOAT32
         shape = (self.num_envs, *(layout.shape if layout else ()))
@@ -254,6 +283,12 @@ class RolloutBuffer:
             self._rows = found.reshape(-1) if is_tensor(found) else found[0]
         return self._rows
 
+    def next_epoch(self) -> int:
+        if not self._is_finished:
+            raise RuntimeError("call compute_advantages() before minibatches()")
+        self._epochs += 1
+        return self._epochs - 1
+
     def minibatches(
         self, batch_size: int | None = None, *, encode: bool = False
     ) -> Iterator[Batch]:
@@ -262,16 +297,14 @@ class RolloutBuffer:
         A minibatch that takes everything is in stored order. Observations come as `encode` gives
         them if that is asked for or if they are normalised, and otherwise as stored.
         """
-        if not self._is_finished:
-            raise RuntimeError("call compute_advantages() before minibatches()")
         rows = self.valid_rows()
         count = self.n_steps * self.num_envs if rows is None else len(rows)
         size = max(count, 1) if batch_size is None else checks.integer("batch_size", batch_size)
-        epoch = self._epochs if size < count else -1
-        self._epochs += 1
+        epoch = self.next_epoch()
+        epoch = epoch if size < count else -1
         encode = encode or self.normalizes_observations
         return (
-            self._gather(rows, epoch, begin, min(size, count - begin), encode)
+            self.gather(rows, epoch, begin, min(size, count - begin), encode)
             for begin in range(0, count, size)
         )
 
@@ -318,11 +351,13 @@ class RolloutBuffer:
         step, env = divmod(sample + self.first_step * self.num_envs, self.num_envs)
         layout = {"observation": self.observation_layout, "action": self.action_layout}.get(field)
         problem = "out of range" if layout and layout.choices else "not finite in float32"
+        if field == "action" and self.is_masked:
+            problem = "out of range, or not allowed by its mask"
         if field == "final_value":
             problem = "missing or not finite, though its episode was truncated"
         raise ValueError(f"the {field} of env {env} at step {step} of the rollout is {problem}")
 
-    def _gather(self, rows: Array | None, epoch: int, begin: int, size: int, encode: bool) -> Batch:
+    def gather(self, rows: Array | None, epoch: int, begin: int, size: int, encode: bool) -> Batch:
         observed, acted, empty = self.observation_layout, self.action_layout, self.place.empty
         shape, dtype = (
             (observed.feature_shape, FLOAT32) if encode else (observed.shape, observed.dtype)
@@ -332,10 +367,21 @@ class RolloutBuffer:
             empty((size, *acted.shape), acted.dtype),
             *(empty(size, FLOAT32) for _ in range(4)),
         )
-        self.core.gather(rows, epoch, begin, size, encode, *batch)
+        if self.is_masked:
+            batch = batch._replace(action_masks=empty((size, acted.choices), BOOL))
+        self.core.gather(rows, epoch, begin, size, encode, *batch[:-1])
         return batch
 
     def _observation_moments(self) -> Array:
         if not self.normalizes_observations:
             raise AttributeError("this buffer does not normalise observations")
         return self.arrays["observation_moments"][1:].reshape(2, *self.observation_layout.shape)
+
+
+def _layouts(observed: Any, acted: Any) -> tuple[Layout, Layout]:
+    """A space is taken only if its elements are stored as they are. A layout says how they are."""
+    if not isinstance(observed, Layout) and (observed := observation_layout(observed)).parts:
+        raise TypeError("a buffer's observations must be one array: flatten their space first")
+    if isinstance(acted, spaces.Box) and np.dtype(acted.dtype).kind != "f":
+        raise TypeError(f"a buffer's Box of actions must have a float dtype, not {acted.dtype}")
+    return observed, acted if isinstance(acted, Layout) else action_layout(acted)

@@ -11,9 +11,9 @@ def collect(actor: Actor, source: Source, buffer: RolloutBuffer) -> None:
         actor.mlp.collect(source.envs.core, source.observations, source.final_observations)
         return
     for t in range(buffer.n_steps):
-        buffer.core.write(t, source.observations)
+        source.observe(t)
         actor.act(t)
         final = source.step(t)
         if final is not None:  # a time limit is no ending, so the critic prices what was cut off
             actor.values(final, buffer.final_values[t], needed=buffer.truncated[t])
-    actor.values(source.observations, buffer.last_values)
+    actor.value_last(source.observations)

@@ -1,26 +1,16 @@
 """Steps envs with the actions in a buffer's row, and writes the outcome beside them."""
 
-from typing import Any
+import math
 
-import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
-from pyacrl.arrays import BOOL, HOST, Array, to_numpy
-from pyacrl.envs.opening import Vector, autoreset_mode
+from pyacrl.arrays import Array
+from pyacrl.envs.opening import Vector
+from pyacrl.envs.stepping import LocalStepper, stepper_for
 from pyacrl.envs.vector import AUTORESET_MODES, NativeVectorEnv
 from pyacrl.rollout.buffer import RolloutBuffer
 
 _SAME_STEP = AUTORESET_MODES.index(AutoresetMode.SAME_STEP)
-
-
-def to_env_actions(actions: np.ndarray[Any, Any], space: spaces.Space[Any]) -> Array:
-    """A batch of a policy's actions as the env takes them: clipped to a Box, or from `start`."""
-    if isinstance(space, spaces.Box):
-        shaped = actions.reshape(len(actions), *space.shape)
-        return np.minimum(np.maximum(shaped, space.low), space.high).astype(space.dtype, copy=False)
-    assert isinstance(space, spaces.Discrete)
-    return (actions + space.start).astype(space.dtype, copy=False)
 
 
 class NativeSource:
@@ -33,9 +23,15 @@ class NativeSource:
         layout = buffer.observation_layout
         self.observations = envs.place.zeros((envs.num_envs, *layout.shape), layout.dtype)
         self.final_observations = envs.place.zeros(self.observations.shape, layout.dtype)
+        if buffer.is_masked and envs.table is not None:
+            buffer.look_up_masks(envs.table.action_masks, envs.state[:, 0])
 
     def reset(self, seed: int | None) -> None:
         self.observations[:] = self.envs.reset(seed=seed)[0]
+
+    def observe(self, t: int) -> None:
+        """Writes what the policy needs in order to act into row t."""
+        self._buffer.core.write(t, self.observations)
 
     def step(self, t: int) -> Array | None:
         """Returns the last observations of truncated episodes, or None if there surely are none."""
@@ -51,55 +47,58 @@ class NativeSource:
 class VectorSource:
     """Any Gymnasium vector env, in any autoreset mode."""
 
-    def __init__(self, envs: Vector, buffer: RolloutBuffer) -> None:
+    def __init__(self, envs: Vector, buffer: RolloutBuffer, ignores_masks: bool) -> None:
         self.envs, self._buffer = envs, buffer
-        self._mode = autoreset_mode(envs)
-        self.has_gaps = self._mode is AutoresetMode.NEXT_STEP
-        self._ended = np.zeros(envs.num_envs, bool)
-        self.observations: Array = None
+        is_masked = buffer.is_masked or (False if ignores_masks else None)
+        self._stepper = stepper_for(envs, is_masked, buffer.place)
+        self.has_gaps = self._stepper.mode is AutoresetMode.NEXT_STEP
+        self._needs_moving = buffer.place.is_gpu and isinstance(self._stepper, LocalStepper)
+
+    @property
+    def observations(self) -> Array:
+        return self._placed(self._stepper.observations)
 
     def reset(self, seed: int | None) -> None:
-        self.observations = self._buffer.as_row("observations", self.envs.reset(seed=seed)[0])
-        self._ended[:] = False
+        self._stepper.reset(seed)
+
+    def observe(self, t: int) -> None:
+        buffer, masks = self._buffer, self._stepper.masks
+        buffer.core.write(t, self.observations)
+        if masks is not None:
+            buffer.action_masks[t] = buffer.as_row("action_masks", masks)
 
     def step(self, t: int) -> Array | None:
-        buffer, envs = self._buffer, self.envs
+        buffer, stepper = self._buffer, self._stepper
         if t == 0:  # or the audit would find the last rollout's faults in rows not yet stepped
             buffer.rewards[...], buffer.truncated[...] = 0, False
-        buffer.core.audit(t, False)  # no env is sent the answer to a NaN
-        buffer.check()
-        actions = to_env_actions(to_numpy(buffer.actions[t]), envs.single_action_space)
-        observations, rewards, terminated, truncated, info = envs.step(actions)
+        if not stepper.stays_on_device:
+            buffer.core.audit(t, False)  # no env is sent the answer to a NaN
+            buffer.check()
+        stepper.step(buffer.actions[t])
 
-        terminated = HOST.convert(terminated, BOOL, (envs.num_envs,), "terminated").reshape(-1)
-        truncated = HOST.convert(truncated, BOOL, (envs.num_envs,), "truncated").reshape(-1)
-        outcome = {"rewards": rewards, "terminated": terminated, "truncated": truncated}
-        buffer.core.write(t, None, None, *(buffer.as_row(*item) for item in outcome.items()))
-        if self.has_gaps and self._ended.any():
-            buffer.valid[t] = buffer.as_row("valid", ~self._ended)  # those only reset
+        outcome: tuple[Array, ...] = stepper.rewards, stepper.terminated, stepper.truncated
+        if buffer.place.is_gpu:
+            outcome = tuple(map(buffer.as_row, ("rewards", "terminated", "truncated"), outcome))
+        buffer.core.write(t, None, None, *outcome)
+        if stepper.fillers is not None:
+            buffer.valid[t] = buffer.as_row("valid", ~stepper.fillers)
             buffer.has_gaps = True
-        self._ended = terminated | truncated
+        if stepper.final is not None:
+            return self._placed(stepper.final)
+        if stepper.stays_on_device:
+            buffer.final_values[t].fill_(math.nan)  # so that a truncation is flagged
+        return None
 
-        final = self._final(observations, truncated, info) if truncated.any() else None
-        if self._mode is AutoresetMode.DISABLED and self._ended.any():
-            observations = envs.reset(options={"reset_mask": self._ended.copy()})[0]
-        self.observations = buffer.as_row("observations", observations)
-        return final
-
-    def _final(self, observations: Any, truncated: Array, info: dict[str, Any]) -> Array:
-        final = to_numpy(observations, "observations").copy()  # the env may reuse its array
-        if self._mode is AutoresetMode.SAME_STEP:
-            if "final_obs" not in info:
-                raise ValueError("an episode was truncated, but info has no 'final_obs'")
-            for env in np.flatnonzero(truncated):
-                final[env] = to_numpy(info["final_obs"][env], "final_obs")
-        return self._buffer.as_row("observations", final)
+    def _placed(self, observations: Array) -> Array:
+        if self._needs_moving:
+            return self._buffer.as_row("observations", observations)
+        return observations
 
 
 Source = NativeSource | VectorSource
 
 
-def source_for(envs: Vector, buffer: RolloutBuffer) -> Source:
+def source_for(envs: Vector, buffer: RolloutBuffer, ignores_masks: bool) -> Source:
     # A subclass or a renderer may rely on `step` being called.
     if (
         type(envs) is NativeVectorEnv
@@ -107,4 +106,4 @@ def source_for(envs: Vector, buffer: RolloutBuffer) -> Source:
         and not envs.render_mode
     ):
         return NativeSource(envs, buffer)
-    return VectorSource(envs, buffer)
+    return VectorSource(envs, buffer, ignores_masks)

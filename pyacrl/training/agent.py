@@ -14,29 +14,34 @@ from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 
 from pyacrl import checks
-from pyacrl.arrays import Array
+from pyacrl.arrays import FLOAT64, HOST, Array
 from pyacrl.checkpoint.saving import snapshot
 from pyacrl.config import CONFIGS, Config
 from pyacrl.envs import NativeVectorEnv, native_envs
-from pyacrl.envs.opening import EnvLike, open_envs
+from pyacrl.envs.opening import EnvLike, LocalEnvs, Vector, adapted, env_name, open_envs, origin
+from pyacrl.envs.stepping import probe, stepper_for
 from pyacrl.files import PathLike, write_atomically
+from pyacrl.networks.default import NETWORK_SETTINGS, default_policy
 from pyacrl.networks.distributions import Distribution
-from pyacrl.networks.mlp import MlpPolicy
 from pyacrl.networks.protocol import run_policy
 from pyacrl.presets import preset
-from pyacrl.rollout.buffer import Batch, RolloutBuffer
+from pyacrl.rollout.actors import travels_raw
+from pyacrl.rollout.batch import Batch
+from pyacrl.rollout.buffer import RolloutBuffer
+from pyacrl.rollout.sequences import sequence_minibatches
+from pyacrl.spaces import action_layout, observation_layout
 from pyacrl.training import inference, placement
 from pyacrl.training.engine import Engine
 from pyacrl.training.evaluation import Evaluation, run_episodes
 from pyacrl.training.fusion import FusedUpdate
-from pyacrl.training.loop import Callback, Loop, Progress
+from pyacrl.training.loop import Callbacks, Loop, Progress
 from pyacrl.training.metrics import Metrics
 from pyacrl.training.optimizer import Loss, Optimizer
 
 logger = logging.getLogger("pyacrl")
 ConfigType = TypeVar("ConfigType", bound=Config)
 
-_NETWORK_SETTINGS = ("hidden", "activation", "shared", "log_std_init")
+_NETWORK_SETTINGS = NETWORK_SETTINGS
 
 
 class Agent(Generic[ConfigType]):
@@ -48,6 +53,7 @@ class Agent(Generic[ConfigType]):
     descends_actor: ClassVar[bool] = True  # or else the optimiser moves the critic alone
 
     def __init__(self, env: EnvLike, *, policy: nn.Module | None = None, **settings: Any) -> None:
+        env = adapted(env)
         config = self._resolve(env, policy, settings)
         self._config = config
         self._env = env
@@ -57,34 +63,52 @@ class Agent(Generic[ConfigType]):
         )
         self._predict_random = np.random.default_rng(predict_seed)
 
-        self.envs = open_envs(env, config.num_envs, config.threads)
-        spaces = self.envs.single_observation_space, self.envs.single_action_space
+        self.envs = open_envs(
+            env, config.num_envs, config.threads, config.vectorization_mode, env_seed
+        )
+        try:
+            self._set_up(policy, weights_seed, noise_seed, env_seed)
+        except BaseException:
+            if self.envs is not env:
+                self.envs.close()
+            raise
+
+    def _set_up(
+        self, policy: nn.Module | None, weights_seed: int, noise_seed: int, env_seed: int
+    ) -> None:
+        config = self.config
+        observed, acted = self.envs.single_observation_space, self.envs.single_action_space
+        layouts = observation_layout(observed), action_layout(acted)
+        gives_masks, env_device = probe(self.envs, env_seed)
         is_default = policy is None
         if policy is None:
-            shape = {
-                name: getattr(config, name) for name in _NETWORK_SETTINGS if hasattr(config, name)
-            }
-            generator = torch.Generator().manual_seed(weights_seed)
-            policy = MlpPolicy(*spaces, **shape, generator=generator, critic=config.has_critic)
+            policy = default_policy(config, observed, acted, weights_seed)
         # A checkpoint can rebuild the network for as long as it still prints like this.
         self._default_layers = repr(policy) if is_default else None
-        self.device = self._choose_device(policy)
+        self.device = self._choose_device(policy, env_device)
         self._policy = policy.to(self.device)
         storage = placement.storage_device(self.device)
-        if isinstance(env, str) and isinstance(self.envs, NativeVectorEnv) and storage != "cpu":
+        is_own = isinstance(self._env, str)
+        if is_own and isinstance(self.envs, NativeVectorEnv) and storage != "cpu":
             self.envs = self.envs.sibling(config.num_envs, device=storage)
         self.buffer = RolloutBuffer(
             config.n_steps,
             config.num_envs,
-            *spaces,
+            *layouts,
             gamma=config.gamma,
             gae_lambda=getattr(config, "gae_lambda", 1.0),
             normalize_observations=config.normalize,
             normalize_rewards=config.normalize,
+            action_masks=gives_masks and config.action_masks,
+            state_size=getattr(policy, "state_size", 0),
+            sequence_length=getattr(config, "sequence_length", 1),
             seed=noise_seed,
             device=storage,
             threads=config.threads,
         )
+        if self.buffer.is_masked:
+            self.say(f"using the action masks of {env_name(self.envs)}")
+        self._player = inference.Player(self.buffer)
         self._progress = Progress()
         self._learning = threading.Lock()
         self._engine = self.engine_class(self, env_seed)
@@ -92,6 +116,11 @@ class Agent(Generic[ConfigType]):
     def _resolve(
         self, env: EnvLike, policy: nn.Module | None, settings: dict[str, Any]
     ) -> ConfigType:
+        is_recurrent = settings.get("recurrent") or getattr(policy, "state_size", 0)
+        if is_recurrent and not CONFIGS[self.name].takes_recurrence:
+            raise ValueError(
+                f"{self.name.upper()} cannot train a recurrent policy; PPO and A2C can"
+            )
         config: Any = CONFIGS[self.name].from_settings(settings)
         if policy is not None:
             if not isinstance(policy, nn.Module):
@@ -106,10 +135,8 @@ class Agent(Generic[ConfigType]):
             config = dataclasses.replace(config, seed=secrets.randbits(63))
         return config  # type: ignore[no-any-return]
 
-    def _choose_device(self, policy: nn.Module) -> torch.device:
-        homes = [str(parameter.device) for parameter in policy.parameters()]
-        if isinstance(self.envs.unwrapped, NativeVectorEnv):
-            homes.append(self.envs.unwrapped.place.name)
+    def _choose_device(self, policy: nn.Module, env_device: str) -> torch.device:
+        homes = [*(str(parameter.device) for parameter in policy.parameters()), env_device]
         pinned = next((home for home in homes if home != "cpu"), None)
         weights = sum(parameter.numel() for parameter in policy.parameters())
         device, self.device_reason = placement.choose_device(self.config, weights, pinned)
@@ -198,23 +225,32 @@ class Agent(Generic[ConfigType]):
 
     # What an algorithm builds on.
 
-    def forward(self, observations: Tensor) -> tuple[Distribution, Tensor]:
-        """The policy's action distribution and the critic's values for a batch's observations."""
-        config, actions = self.config, self.buffer.action_layout
+    def forward(self, batch: Batch) -> tuple[Distribution, Tensor]:
+        """The policy's action distribution, within any masks, and the critic's values."""
+        config, actions, sequences = self.config, self.buffer.action_layout, batch.sequences
+        memory = None if sequences is None else (sequences.state, sequences.starts)
         outputs = run_policy(
-            self.policy, observations, actions, config.precision, config.has_critic
+            self.policy, batch.observations, actions, config.precision, config.has_critic, memory
         )
-        return outputs.distribution(), outputs.values
+        if sequences is not None and sequences.kept is not None:
+            outputs = outputs.select(sequences.kept)
+        return outputs.distribution(actions, batch.action_masks), outputs.values
 
     def minibatches(self, batch_size: int | None = None) -> Iterator[Batch]:
-        return (batch.to(self.device) for batch in self.buffer.minibatches(batch_size, encode=True))
+        buffer, encode = self.buffer, not travels_raw(self.buffer, self.device)
+        if buffer.state_size:
+            batches = sequence_minibatches(buffer, batch_size, encode)
+        else:
+            batches = buffer.minibatches(batch_size, encode=encode)
+        moved = (batch.to(self.device) for batch in batches)
+        return moved if encode else (x._replace(observations=x.observations.float()) for x in moved)
 
     # What users call.
 
-    def learn(self, steps: int | None = None, callback: Callback | None = None) -> Self:
+    def learn(self, steps: int | None = None, callback: Callbacks = None) -> Self:
         """Trains for `steps` more env steps, rounded up to whole rollouts, or up to `total_steps`.
 
-        `callback` gets each iteration's metrics, and stops the run by returning False.
+        `callback`, or each of a list, gets every iteration's metrics. False from one stops the run.
         """
         loop = Loop(self.config, self._progress, steps, callback, self._engine.refresh)
         if not self._learning.acquire(blocking=False):
@@ -227,19 +263,32 @@ class Agent(Generic[ConfigType]):
             self._learning.release()
         return self
 
-    def predict(self, observation: Array, deterministic: bool = True) -> Array:
-        """The action for one observation or a batch, ready for the env. Tensors give a tensor."""
+    def predict(
+        self,
+        observation: Any,
+        deterministic: bool = True,
+        *,
+        action_masks: Any = None,
+        episode_start: Any = False,
+    ) -> Array:
+        """The action for one observation or a batch, ready for the env. Tensors give a tensor.
+
+        A recurrent policy remembers earlier calls, and forgets them where `episode_start` is True.
+        """
         random = None if deterministic else self._predict_random
-        space = self.envs.single_action_space
-        return inference.predict(
-            self._engine.ready_actor(), self.buffer, space, observation, random
+        actor = self._engine.ready_actor()
+        return self._player.predict(
+            actor, self.envs, observation, action_masks, episode_start, random
         )
 
-    def value(self, observation: Array) -> Array:
-        """The critic's estimate for one observation or a batch, in units of the env's reward."""
+    def value(self, observation: Any, *, episode_start: Any = False) -> Array:
+        """The critic's estimate for one observation or a batch, in units of the env's reward.
+
+        A recurrent critic takes it to follow those that `predict` has seen, and remembers nothing.
+        """
         if not self.config.has_critic:
             raise TypeError(f"{self.name.upper()} has no critic; VPG is the same with one")
-        return inference.value(self._engine.ready_actor(), self.buffer, observation)
+        return self._player.value(self._engine.ready_actor(), observation, episode_start)
 
     def evaluate(
         self,
@@ -254,26 +303,42 @@ class Agent(Generic[ConfigType]):
         episodes = checks.integer("episodes", episodes)
         seed = self._evaluation_seed if seed is None else checks.integer("seed", seed, 0, 2**64)
         max_steps = checks.integer("max_steps", max_steps)
-        given = self._env if env is None else env
-        if env is None and type(self.envs) is NativeVectorEnv:
-            envs: Any = self.envs.sibling(min(episodes, 4096))
-        else:
-            is_native = isinstance(given, str) and given in native_envs()
-            envs = open_envs(given, min(episodes, 4096) if is_native else 1, self.config.threads)
+        given = self._env if env is None else adapted(env)
+        is_own = env is None
+        envs = self._open_for_evaluation(given, is_own, episodes, seed)
         try:
             inference.require_same_spaces(envs, self.envs)
-            if envs is self.envs:  # a foreign vector env cannot be copied
+            if origin(envs) is origin(self.envs):  # a foreign batch cannot be copied
                 self._engine.cursor.is_in_step = False
-            actor, space = self._engine.ready_actor(), envs.single_action_space
+            is_masked = self.buffer.is_masked or (
+                not is_own and self.config.action_masks and probe(envs, seed)[0]
+            )
+            stepper = stepper_for(envs, is_masked, HOST, FLOAT64)
+            actor, player = self._engine.ready_actor(), inference.Player(self.buffer)
             random = None if deterministic else np.random.default_rng(seed)
 
-            def choose(observations: Array) -> Array:
-                return inference.predict(actor, self.buffer, space, observations, random)
+            def choose(starts: Array) -> Array:
+                inference.require_sound(self.buffer.observation_layout, stepper.observations)
+                return player.choose(actor, stepper.observations, stepper.masks, starts, random)
 
-            return run_episodes(envs, choose, episodes, seed, max_steps)
+            return run_episodes(stepper, choose, episodes, seed, max_steps)
+        except Exception as error:
+            error.add_note(f"while evaluating on {env_name(envs)}")
+            raise
         finally:
             if envs is not given:
                 envs.close()
+
+    def _open_for_evaluation(self, env: EnvLike, is_own: bool, episodes: int, seed: int) -> Vector:
+        config = self.config
+        if is_own and type(self.envs) is NativeVectorEnv:
+            return self.envs.sibling(min(episodes, 4096))
+        mode = config.vectorization_mode if is_own else "auto"
+        if mode == "auto" and isinstance(env, str) and env in native_envs():
+            count = 4096
+        else:  # more copies help only where they step side by side
+            count = config.num_envs if is_own and type(self.envs) is not LocalEnvs else 1
+        return open_envs(env, min(episodes, count), config.threads, mode, seed, for_training=False)
 
     def save(self, path: PathLike) -> None:
         """Writes one file from which `pyacrl.load` goes on. A failure leaves any old file whole."""

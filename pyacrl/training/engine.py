@@ -10,9 +10,10 @@ from torch import nn
 
 from pyacrl import native
 from pyacrl.envs.opening import env_name
-from pyacrl.rollout.actors import Actor, FusedActor, TorchActor
+from pyacrl.rollout.actors import Actor, FusedActor, RecurrentActor, TorchActor
 from pyacrl.rollout.buffer import RolloutBuffer
 from pyacrl.rollout.collector import collect
+from pyacrl.rollout.sequences import is_padded
 from pyacrl.rollout.sources import NativeSource, Source, source_for
 from pyacrl.training import fusion
 from pyacrl.training.graphs import Graphs
@@ -86,7 +87,7 @@ class Engine:
             raise RuntimeError("the agent's envs are closed")
         if not cursor.is_in_step:
             cursor.source.reset(cursor.seed)
-            buffer.arrays["carries"][...] = 0
+            buffer.forget_episodes()
             cursor.seed = None
         cursor.is_in_step = False  # stays so if anything below fails
         learning_rate = agent.config.scheduled("learning_rate", steps_done)
@@ -110,7 +111,7 @@ class Engine:
         """Closes any envs that the engine made for itself."""
 
     def _open_source(self) -> Source:
-        return source_for(self._agent.envs, self._agent.buffer)
+        return source_for(self._agent.envs, self._agent.buffer, not self._agent.config.action_masks)
 
     def _collect_and_update(self) -> tuple[int, dict[str, float]]:
         """The env steps taken and the algorithm's own metrics. A GPU only has the work queued."""
@@ -124,7 +125,7 @@ class Engine:
         if rows is not None and len(rows) == 0:
             return steps, {}
         measured = agent.before_descent()
-        has_fixed_shape = agent.is_capturable and not self.source.has_gaps
+        has_fixed_shape = agent.is_capturable and not (self.source.has_gaps or is_padded(buffer))
         self.graphs.run("update", self._update, self.unfused_because is None, has_fixed_shape)
         if buffer.normalizes_observations:
             self._absorb_observations()
@@ -210,7 +211,8 @@ class Engine:
 
     def _torch_actor(self, buffer: RolloutBuffer) -> TorchActor:
         agent, config = self._agent, self._agent.config
-        return TorchActor(agent.policy, buffer, agent.device, config.precision, config.has_critic)
+        kind = RecurrentActor if buffer.state_size else TorchActor
+        return kind(agent.policy, buffer, agent.device, config.precision, config.has_critic)
 
     def _fuse(self, buffer: RolloutBuffer, with_actor: bool = True) -> FusedActor:
         policy, config = self._agent.policy, self._agent.config

@@ -22,7 +22,7 @@ from pyacrl.training.loop import Iteration
 if TYPE_CHECKING:
     from pyacrl.config import REINFORCEConfig, VPGConfig
 
-_COLLECTED = [name for name in STEP_FIELDS if name not in ("advantages", "returns")]
+_COMPUTED = ("advantages", "returns")
 
 
 def weigh_steps(buffer: RolloutBuffer, config: "REINFORCEConfig | VPGConfig") -> None:
@@ -61,7 +61,8 @@ class EpisodeEngine(Engine):
         # Longer legs cost less Python a step, and run further past the last episode's end.
         steps = min(max(agent.config.n_steps // 16, 1), 64)
         self.leg = agent.buffer.sibling(steps, seed=int(agent.buffer.arrays["key"][0]))
-        return source_for(agent.envs, self.leg)
+        self._collected = [n for n in STEP_FIELDS if n in self.leg.arrays and n not in _COMPUTED]
+        return source_for(agent.envs, self.leg, not agent.config.action_masks)
 
     def _choose(self) -> None:
         super()._choose()
@@ -80,7 +81,7 @@ class EpisodeEngine(Engine):
             self._bind_networks()
         buffer.discard()
         join: Any = torch.cat if buffer.place.is_gpu else np.concatenate
-        for name, parts in zip(_COLLECTED, zip(*legs, strict=True), strict=True):
+        for name, parts in zip(self._collected, zip(*legs, strict=True), strict=True):
             array = buffer.arrays[name]
             join(parts, out=array[:played])
             array[played:] = array[0]  # padding that is as sound as the data
@@ -106,7 +107,7 @@ class EpisodeEngine(Engine):
                 leg.place.require_memory(4 * len(legs) * leg.nbytes, "a rollout of whole episodes")
             leg.first_step = played
             self._collect(self._leg_actor, leg)
-            legs.append([keep(leg.arrays[name]) for name in _COLLECTED])
+            legs.append([keep(leg.arrays[name]) for name in self._collected])
             early = max(config.n_steps - 1 - played, 0)  # an ending in these rows is not the last
             if early < leg.n_steps:
                 ended = to_numpy(leg.terminated | leg.truncated)[early:]

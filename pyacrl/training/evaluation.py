@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
-from pyacrl.arrays import Array, to_numpy
-from pyacrl.envs.opening import Vector, autoreset_mode, env_name
+from pyacrl.arrays import Array
+from pyacrl.envs.opening import env_name
+from pyacrl.envs.stepping import Stepper
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,28 +29,26 @@ class Evaluation:
 
 
 def run_episodes(
-    envs: Vector, choose: Callable[[Array], Array], episodes: int, seed: int, max_steps: int
+    stepper: Stepper, choose: Callable[[Array], Array], episodes: int, seed: int, max_steps: int
 ) -> Evaluation:
     """Episode i starts from seed + i, however many envs there are.
 
+    `choose` is told which envs have begun an episode, and finds the rest in `stepper`.
     Each env plays one episode a round. Taking the first ones to finish would favour short episodes.
     """
-    count = envs.num_envs
-    resets_by_hand = autoreset_mode(envs) is AutoresetMode.DISABLED
+    envs, count = stepper.envs, stepper.envs.num_envs
     returns, lengths = np.zeros(episodes + count), np.zeros(episodes + count, np.int64)
     for first in range(0, episodes, count):
-        observations = envs.reset(seed=seed + first)[0]
-        playing = np.arange(first, first + count) < episodes
+        stepper.reset(seed + first)
+        playing, starts = np.arange(first, first + count) < episodes, np.ones(count, bool)
         for _ in range(max_steps):
-            observations, rewards, terminated, truncated, _info = envs.step(choose(observations))
-            returns[first : first + count] += np.where(playing, to_numpy(rewards), 0)
+            stepper.step(choose(starts))
+            returns[first : first + count] += np.where(playing, stepper.rewards, 0)
             lengths[first : first + count] += playing
-            ended = np.logical_or(to_numpy(terminated), to_numpy(truncated))
-            playing &= ~ended
+            starts = stepper.terminated | stepper.truncated
+            playing &= ~starts
             if not playing.any():
                 break
-            if resets_by_hand and ended.any():
-                observations = envs.reset(options={"reset_mask": ended})[0]
         else:
             raise RuntimeError(
                 f"an episode of {env_name(envs)} had not ended after {max_steps:,} steps: "

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pyacrl import checks
@@ -11,6 +11,7 @@ from pyacrl.config import Config
 from pyacrl.training.metrics import Metrics, MetricsTracker
 
 Callback = Callable[[Metrics], bool | None]
+Callbacks = Callback | Sequence[Callback] | None
 
 
 class Iteration(NamedTuple):
@@ -37,13 +38,15 @@ class Loop:
         config: Config,
         progress: Progress,
         steps: float | None,
-        callback: Callback | None,
+        callback: Callbacks,
         after_callback: Callable[[], None],
     ) -> None:
         self.progress, self.goal = progress, _goal(config, progress.steps, steps)
-        if callback is not None and not callable(callback):
+        given = callback if isinstance(callback, list | tuple) else [callback]
+        self._callbacks: list[Any] = [each for each in given if each is not None]
+        if not all(map(callable, self._callbacks)):
             raise TypeError(f"callback must be a function of the metrics, not {callback!r}")
-        self._callback, self._after_callback = callback, after_callback
+        self._after_callback = after_callback
         self._is_verbose, self._first_step = config.verbose, progress.steps
         self._start = self._now = self._last_shown = time.perf_counter()
 
@@ -58,15 +61,15 @@ class Loop:
         progress.metrics = metrics._replace(**iteration.measured) if iteration.measured else metrics
 
     def announce(self) -> bool:
-        """Shows the latest metrics to the user. False if the callback asks to stop."""
+        """Shows the latest metrics to the user. False if a callback asks to stop."""
         metrics = self.progress.metrics
         assert metrics is not None
         if self._is_verbose and (self._now - self._last_shown > 1 or metrics.steps >= self.goal):
             print(metrics, flush=True)
             self._last_shown = self._now
-        if self._callback is not None:
-            verdict = self._callback(metrics)
-            if verdict is not None and not verdict:
+        if self._callbacks:
+            verdicts = [callback(metrics) for callback in self._callbacks]
+            if any(verdict is not None and not verdict for verdict in verdicts):
                 return False
             self._after_callback()
         return True

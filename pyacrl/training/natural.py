@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pyacrl import losses
 from pyacrl.networks.protocol import run_policy
-from pyacrl.rollout.buffer import Batch
+from pyacrl.rollout.batch import Batch
 from pyacrl.spaces import Layout
 
 
@@ -48,10 +48,10 @@ class LocalPolicy:
         self._run = functools.partial(
             run_policy, network, batch.observations, actions, "float32", not is_plain
         )
-        self._batch = batch
+        self._batch, self._actions = batch, actions
         with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
             outputs = self._run()
-        here = outputs.distribution()
+        here = outputs.distribution(actions, batch.action_masks)
         # Copied, since an output may be a view of a parameter, as a plain log_std is.
         self._old: Any = type(here)(*(each.detach().clone() for each in here.parameters))
         self.entropy = float(self._old.entropy().mean())
@@ -120,7 +120,7 @@ class LocalPolicy:
     @torch.no_grad()
     def measure(self) -> tuple[float, float]:
         """The surrogate loss as the weights are now, and the mean KL from where they started."""
-        new = self._run().distribution()
+        new = self._run().distribution(self._actions, self._batch.action_masks)
         return float(self._surrogate(new)), float(new.mean_kl_from(self._old))
 
     def _surrogate(self, new: Any) -> Tensor:

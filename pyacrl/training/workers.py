@@ -129,11 +129,12 @@ class AsyncEngine(Engine):
         for worker in self.workers:
             worker.follow(agent)
         for i in range(len(self.workers), config.num_workers):
+            seeds = np.random.SeedSequence(config.seed, spawn_key=[i]).generate_state(2) >> 2
             if type(agent.envs) is NativeVectorEnv:
                 envs: Vector = agent.envs.sibling(config.num_envs, threads=1)
             else:
-                envs = open_envs(agent._env, config.num_envs, threads=1) if i else agent.envs
-            seeds = np.random.SeedSequence(config.seed, spawn_key=[i]).generate_state(2) >> 2
+                settings = config.num_envs, 1, config.vectorization_mode, int(seeds[1])
+                envs = open_envs(agent._env, *settings) if i else agent.envs
             statistics = self.workers[0]._statistics if i else threading.Lock()
             self.workers.append(Worker(agent, envs, seeds.tolist(), statistics))
 

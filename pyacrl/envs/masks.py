@@ -1,0 +1,60 @@
+"""Finds the action masks of envs: a method `action_masks()`, or else `info["action_mask"]`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from pyacrl.arrays import BOOL, HOST, Array, Host, Shape
+from pyacrl.spaces import Layout
+
+KEY = "action_mask"
+MaskMethod = Callable[[], Any]
+
+
+def single_method(env: gymnasium.Env[Any, Any]) -> MaskMethod | None:
+    return env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
+
+
+def vector_method(envs: Any) -> MaskMethod | None:
+    """The outermost one among the vector wrappers, the vector env and its own envs."""
+    while not callable(getattr(envs, "action_masks", None)):
+        if envs is envs.unwrapped:
+            holds_envs = isinstance(envs, SyncVectorEnv | AsyncVectorEnv)
+            # Asking a worker for an attribute that it lacks would end it.
+            if holds_envs and all(envs.call("has_wrapper_attr", "action_masks")):
+                return lambda: envs.call("action_masks")
+            return None
+        envs = envs.env
+    return envs.action_masks if getattr(envs, "has_action_masks", True) else None
+
+
+def flat(mask: Any) -> Any:
+    """One env's mask in one piece: Gymnasium gives a MultiDiscrete's as a tuple of arrays."""
+    if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
+        return np.concatenate([np.ravel(flat(each)) for each in mask])
+    return mask
+
+
+def as_bools(masks: Any, actions: Layout, batch: Shape, place: Host = HOST) -> Array:
+    """[*batch, choices], from one array or from each env's own mask. None allows everything."""
+    if batch and (isinstance(masks, tuple | list) or getattr(masks, "dtype", None) == np.object_):
+        everything = np.ones(actions.choices, bool)
+        masks = np.array([everything if x is None else as_bools(x, actions, ()) for x in masks])
+    array, shape = place.cast(flat(masks), BOOL, "the action mask"), (*batch, actions.choices)
+    if array.shape != shape:
+        raise ValueError(
+            f"the action mask must have shape {shape}, a flag for each choice, "
+            f"not {tuple(array.shape)}"
+        )
+    return array
+
+
+def allow_nothing(masks: Array, actions: Layout) -> Array:
+    """For each row of host masks, whether some component of the action is left with no choice."""
+    if not actions.components:
+        return ~masks.any(-1)
+    firsts = np.cumsum((0, *actions.components[:-1]))
+    return ~np.logical_or.reduceat(masks, firsts, axis=-1).all(-1)

@@ -1,0 +1,110 @@
+"""Convolutions for the images in an observation."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from pyacrl.arrays import HOST, Shape
+from pyacrl.networks.mlp import MlpPolicy, linear, orthogonal
+from pyacrl.spaces import Space, observation_parts
+
+# Channels, kernel, stride and padding of each layer, then the width that they are reduced to.
+_NATURE = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)), 512  # Mnih et al., 2015
+_SMALL = ((16, 3, 1, 1), (32, 3, 2, 1)), 128
+_NATURE_SIDE = 36  # the least that its kernels fit in
+_LEAST_SIDE = 5  # of what is taken for an image unasked
+
+
+def takes_convolutions(space: Space, network: str) -> bool:
+    """Whether the `network` setting gives this array of an observation convolutions."""
+    if network == "mlp" or not isinstance(space, spaces.Box | spaces.MultiBinary):
+        return False
+    if not 2 <= len(space.shape) <= 4:
+        return False
+    return network == "cnn" or (_is_pixels(space) and min(_axes(space.shape)[2:]) >= _LEAST_SIDE)
+
+
+class Convolutions(nn.Module):
+    """From flat images of `shape` to `width` features. The shorter end axis holds the channels."""
+
+    def __init__(self, shape: Shape, scale: float, generator: torch.Generator | None) -> None:
+        super().__init__()
+        self.shape, self.scale = shape, scale
+        self.has_channels_last, channels, *sides = _axes(shape)
+        plan, self.width = _NATURE if min(sides) >= _NATURE_SIDE else _SMALL
+        layers: list[nn.Module] = []
+        for outputs, kernel, stride, padding in plan:
+            make = functools.partial(nn.Conv2d, channels, outputs, kernel, stride, padding)
+            layers += orthogonal(make, math.sqrt(2), generator), nn.ReLU(inplace=True)
+            channels, sides = outputs, [(n + 2 * padding - kernel) // stride + 1 for n in sides]
+        inputs = channels * math.prod(sides)
+        HOST.require_memory(40 * inputs * self.width, f"a network for images of shape {shape}")
+        reduction = linear(inputs, self.width, math.sqrt(2), generator)
+        self.layers = nn.Sequential(*layers, nn.Flatten(), reduction, nn.ReLU())
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = images.reshape(-1, *self.shape)
+        if self.has_channels_last:
+            images = images.movedim(-1, -3)
+        images = images.unsqueeze(1) if images.ndim == 3 else images.flatten(1, -3)
+        features: Tensor = self.layers(images * self.scale)
+        return features
+
+
+class Encoder(nn.Module):
+    """The features of each image in an observation, beside the rest of it as it is."""
+
+    def __init__(
+        self,
+        space: Space,
+        network: str = "auto",
+        scale_pixels: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__()
+        self.parts, self.sizes, self.width = nn.ModuleList(), list[int](), 0
+        for part in observation_parts(space):
+            layer: nn.Module = nn.Identity()
+            if takes_convolutions(part.space, network):
+                scale = 1 / 255 if scale_pixels and _is_pixels(part.space) else 1.0
+                layer = Convolutions(part.shape, scale, generator)
+            self.parts.append(layer)
+            self.sizes.append(part.end - part.begin)
+            self.width += getattr(layer, "width", self.sizes[-1])
+
+    def forward(self, observations: Tensor) -> Tensor:
+        columns = observations.reshape(observations.shape[0], -1).split(self.sizes, 1)
+        features = [layer(x) for layer, x in zip(self.parts, columns, strict=True)]
+        return torch.cat(features, 1) if len(features) > 1 else features[0]
+
+
+class CnnPolicy(nn.Module):
+    """An `encoder` that actor and critic share, then `heads`, an `MlpPolicy` with the keywords."""
+
+    def __init__(self, encoder: Encoder, action_space: Space, **heads: Any) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.heads = MlpPolicy(vector_space(encoder.width), action_space, **heads)
+
+    def forward(self, observations: Tensor) -> Any:
+        return self.heads(self.encoder(observations))
+
+
+def vector_space(width: int) -> spaces.Box:
+    return spaces.Box(-np.inf, np.inf, (width,))
+
+
+def _is_pixels(space: Any) -> bool:
+    return bool(space.dtype == np.uint8 and (space.low == 0).all() and (space.high == 255).all())
+
+
+def _axes(shape: Shape) -> tuple[bool, int, int, int]:
+    """Whether colours come last, then the channels (with any stack of frames), height and width."""
+    is_last = len(shape) > 2 and shape[-1] < shape[-3]
+    height, width = shape[-3:-1] if is_last else shape[-2:]
+    return is_last, math.prod(shape) // (height * width), height, width
