@@ -52,6 +52,10 @@ endif()
 if(PYACRL_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES "${PYACRL_CUDA_ARCHITECTURES}")
   enable_language(CUDA)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's does not know that nvcc has C++20
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  endif()
   list(APPEND PYACRL_BACK_ENDS cuda)
 endif()
 
@@ -59,7 +63,8 @@ endif()
 function(pyacrl_compile_for target back_end)
   target_include_directories(${target} PRIVATE "${PYACRL_INCLUDE_DIR}")
   set_target_properties(${target} PROPERTIES
-    CXX_STANDARD 20 CUDA_STANDARD 20 CXX_EXTENSIONS OFF CXX_SCAN_FOR_MODULES OFF
+    CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CUDA_STANDARD 20
+    CXX_EXTENSIONS OFF CXX_SCAN_FOR_MODULES OFF
     CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   if(back_end MATCHES "emulated_grid|cuda")
     target_compile_definitions(${target} PRIVATE PYACRL_GRID)
