@@ -30,7 +30,7 @@ class Part:
     space: Any = field(compare=False)
     ranges: tuple[range, ...] = ()  # of each element, if they are one-hot encoded
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return "observations" + "".join(f"[{key!r}]" for key in self.path)
 
@@ -40,17 +40,25 @@ class Part:
         except (LookupError, TypeError):
             raise ValueError(f"{self.name} is missing") from None
 
-    def columns(self, observations: Any, batch: Shape, place: Host) -> Array:
-        value, shape = self.find(observations), (*batch, *self.shape)
-        if not self.ranges:
-            return place.convert(value, self.space.dtype, shape, self.name).reshape(*batch, -1)
-        starts, sizes = self._limits
-        indices = HOST.convert(value, INT64, shape, self.name).reshape(*batch, -1) - starts
-        if ((indices < 0) | (indices >= sizes)).any():
-            raise ValueError(f"{self.name} is outside {self.space}")
-        hot = np.zeros((*batch, self.end - self.begin), np.uint8)
-        np.put_along_axis(hot, indices + (sizes.cumsum() - sizes), 1, axis=-1)
-        return hot
+    def write(self, flat: Array, observations: Any, place: Host) -> None:
+        """Fills its columns of `flat`, which are zeros so far."""
+        value, batch = self.find(observations), tuple(flat.shape[:-1])
+        is_index = self.ranges and not (batch or self.shape) and isinstance(value, int | np.integer)
+        if is_index and int(value) in self.ranges[0]:  # ten times quicker than the arrays below
+            flat[self.begin + int(value) - self.ranges[0].start] = 1
+            return
+        shape = (*batch, *self.shape)
+        if self.ranges:
+            starts, sizes = self._limits
+            indices = HOST.convert(value, INT64, shape, self.name).reshape(*batch, -1) - starts
+            if ((indices < 0) | (indices >= sizes)).any():
+                raise ValueError(f"{self.name} is outside {self.space}")
+            hot = np.zeros((*batch, self.end - self.begin), np.uint8)
+            np.put_along_axis(hot, indices + (sizes.cumsum() - sizes), 1, axis=-1)
+            columns = place.cast(hot, hot.dtype, self.name)
+        else:
+            columns = place.convert(value, self.space.dtype, shape, self.name)
+        flat[..., self.begin : self.end] = columns.reshape(*batch, -1)
 
     @functools.cached_property
     def _limits(self) -> Array:
@@ -88,10 +96,9 @@ class Layout:
         if not self.parts:
             array = place.convert(observations, self.dtype, shape, "observations")
             return array if array.shape == shape else array.reshape(shape)
-        flat = place.empty(shape, self.dtype)
+        flat = place.zeros(shape, self.dtype)
         for part in self.parts:
-            columns = part.columns(observations, batch, place)
-            flat[..., part.begin : part.end] = place.cast(columns, self.dtype, part.name)
+            part.write(flat, observations, place)
         return flat
 
 

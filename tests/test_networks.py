@@ -130,7 +130,10 @@ class Diary(gymnasium.Wrapper):
 
 def replay(policy, observations, cut=0):
     """The outputs for the last of an episode's observations. No gradient passes step `cut`."""
-    state, never = torch.zeros(1, policy.state_size).double(), torch.zeros(1, 1, dtype=torch.bool)
+    state, never = (
+        torch.zeros(1, policy.recurrent_state_size).double(),
+        torch.zeros(1, 1, dtype=torch.bool),
+    )
     for t, observation in enumerate(torch.tensor(np.array(observations)).double()):
         *outputs, state = policy(observation[None], state.detach() if t == cut else state, never)
     return outputs

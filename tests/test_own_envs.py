@@ -129,6 +129,16 @@ def test_a_ready_batch_of_workers_is_ended_when_one_dies(tmp_path):
     assert not multiprocessing.active_children()
 
 
+def test_workers_outlast_ctrl_c_and_draw_different_global_numbers():
+    def make():
+        return gymnasium.wrappers.TransformReward(CountingEnv(), lambda _: np.random.random())
+
+    agent = PPO(make, num_envs=2, vectorization_mode="async", **SMALL)
+    os.kill(agent.envs.processes[0].pid, signal.SIGINT)
+    assert len(np.unique(agent.learn(1).buffer.rewards)) == 16
+    agent.close()
+
+
 def test_a_refused_agent_leaves_no_workers():
     with pytest.raises(ValueError, match="cnn"):
         PPO("CartPole-v1", num_envs=2, vectorization_mode="async", network="cnn")
@@ -200,6 +210,16 @@ def test_atari_frames_are_preprocessed_and_stay_bytes():
     with pytest.raises(ValueError, match="did you mean 'ALE/Pong-v5'"):
         PPO("ALE/Pongg-v5")
     agent.close()
+
+
+def test_an_atari_time_limit_is_bootstrapped():
+    pytest.importorskip("ale_py")
+    settings = {"autoreset_mode": "SameStep", "max_num_frames_per_episode": 20, "noop_max": 0}
+    envs = gymnasium.make_vec("ale_py:ALE/Pong-v5", 1, **settings)
+    agent = pyacrl.A2C(envs, network="mlp", activation="relu", device="cpu", **SMALL).learn(1)
+    assert agent.buffer.truncated.any()
+    assert agent.buffer.final_values[agent.buffer.truncated].all()
+    assert agent.evaluate(2).returns.tolist() == [0, 0]
 
 
 def test_every_callback_hears_each_iteration_and_any_can_stop_the_run():

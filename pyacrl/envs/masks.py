@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from pyacrl.arrays import BOOL, HOST, Array, Host, Shape
+from pyacrl.envs.vector import NativeVectorEnv
 from pyacrl.spaces import Layout
 
 KEY = "action_mask"
@@ -15,7 +16,8 @@ MaskMethod = Callable[[], Any]
 
 
 def single_method(env: gymnasium.Env[Any, Any]) -> MaskMethod | None:
-    return env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
+    found = env.has_wrapper_attr("action_masks") and env.get_wrapper_attr("action_masks")
+    return found if callable(found) else None
 
 
 def vector_method(envs: Any) -> MaskMethod | None:
@@ -28,7 +30,9 @@ def vector_method(envs: Any) -> MaskMethod | None:
                 return lambda: envs.call("action_masks")
             return None
         envs = envs.env
-    return envs.action_masks if getattr(envs, "has_action_masks", True) else None
+    # A native env's are in its infos too, where a wrapper may have narrowed them.
+    is_native = getattr(type(envs), "action_masks", None) is NativeVectorEnv.action_masks
+    return None if is_native else envs.action_masks
 
 
 def flat(mask: Any) -> Any:

@@ -3,7 +3,9 @@
 import copy
 import functools
 import multiprocessing.connection
+import os
 import signal
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +29,7 @@ class WorkerEnvs(AsyncVectorEnv):
     def __init__(self, make: Callable[[], Env], count: int) -> None:
         self._make, self._has_failed = make, False
         try:
-            makers = [functools.partial(_Reporter, make)] * count
+            makers = [functools.partial(_Reporter, make, os.getpid())] * count
             super().__init__(makers, autoreset_mode=AutoresetMode.SAME_STEP)
             self.env_name: str = self.get_attr("env_name")[0]
         except BaseException as error:
@@ -101,7 +103,11 @@ def stop_workers(envs: AsyncVectorEnv, error: BaseException | None) -> RuntimeEr
 class _Reporter(gymnasium.Env[Any, Any]):
     """Runs in a worker. It reports a failure as text, since not every exception can be pickled."""
 
-    def __init__(self, make: Callable[[], Env]) -> None:
+    def __init__(self, make: Callable[[], Env], parent: int) -> None:
+        if os.getpid() != parent:  # which makes one too, to learn the spaces
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
+            if torch := sys.modules.get("torch"):  # a fork does not copy its threads
+                torch.set_num_threads(1)
         self._env = env = make()
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.env_name = env.spec.id if env.spec else type(env.unwrapped).__name__
@@ -109,6 +115,8 @@ class _Reporter(gymnasium.Env[Any, Any]):
         self._masks = masks.single_method(env)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if seed is not None:  # or envs that use NumPy's global stream would all draw the same
+            np.random.seed(seed % 2**32)
         try:
             observation, info = self._env.reset(seed=seed, options=options)
             return self._checked(observation), self._info(info)

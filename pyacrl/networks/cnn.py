@@ -52,7 +52,8 @@ class Convolutions(nn.Module):
         if self.has_channels_last:
             images = images.movedim(-1, -3)
         images = images.unsqueeze(1) if images.ndim == 3 else images.flatten(1, -3)
-        features: Tensor = self.layers(images * self.scale)
+        images = (images * self.scale).contiguous(memory_format=torch.channels_last)  # faster
+        features: Tensor = self.layers(images)
         return features
 
 

@@ -61,7 +61,7 @@ class RecurrentPolicy(nn.Module):
         ]
         self.encoder, self.memories = encoder, nn.ModuleList(memories)
         self.heads = MlpPolicy(vector_space(recurrent_size), action_space, **heads)
-        self.state_size = sum(memory.state_size for memory in memories)
+        self.recurrent_state_size = sum(memory.state_size for memory in memories)
 
     def forward(self, observations: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, ...]:
         inputs, heads = self.encoder(observations), self.heads

@@ -100,7 +100,7 @@ class Agent(Generic[ConfigType]):
             normalize_observations=config.normalize,
             normalize_rewards=config.normalize,
             action_masks=gives_masks and config.action_masks,
-            state_size=getattr(policy, "state_size", 0),
+            state_size=getattr(policy, "recurrent_state_size", 0),
             sequence_length=getattr(config, "sequence_length", 1),
             seed=noise_seed,
             device=storage,
@@ -116,7 +116,7 @@ class Agent(Generic[ConfigType]):
     def _resolve(
         self, env: EnvLike, policy: nn.Module | None, settings: dict[str, Any]
     ) -> ConfigType:
-        is_recurrent = settings.get("recurrent") or getattr(policy, "state_size", 0)
+        is_recurrent = settings.get("recurrent") or getattr(policy, "recurrent_state_size", 0)
         if is_recurrent and not CONFIGS[self.name].takes_recurrence:
             raise ValueError(
                 f"{self.name.upper()} cannot train a recurrent policy; PPO and A2C can"
