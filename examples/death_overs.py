@@ -6,32 +6,18 @@ The only reward is 1 for a win, so the critic predicts wins. The exact answer is
 """
 
 import sys
-from typing import Any
 
 import numpy as np
 
 import pyacrl
 from pyacrl.envs import death_overs, planning
 
-SETTINGS: dict[str, Any] = {
-    "total_steps": 1_500_000,
-    "num_envs": 256,
-    "n_steps": 32,
-    "batch_size": 1024,
-    "n_epochs": 3,
-    "gamma": 1.0,
-    "gae_lambda": 0.2,
-    "ent_coef": 0.01,
-    "learning_rate": 5e-3,
-    "learning_rate_schedule": "linear",
-    "hidden": (32, 32),
-}
 TABLE = death_overs.table()
 FEATURES = np.array(TABLE.features)  # the observation of every state
 
 
 def train(seed: int) -> pyacrl.PPO:
-    return pyacrl.PPO("DeathOvers-v0", seed=seed, **SETTINGS).learn()
+    return pyacrl.PPO.from_preset("DeathOvers-v0", seed=seed).learn()
 
 
 def judge(agent: pyacrl.PPO) -> tuple[planning.Solution, float]:
