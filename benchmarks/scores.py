@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -31,6 +31,7 @@ class Suite(NamedTuple):
     targets: dict[str, float]  # the score that the median seed must reach, by env
     seeds: int = 5
     episodes: int = 100
+    judges_training: bool = False  # the seeds' mean training return must reach the target too
 
 
 SUITES = {
@@ -46,7 +47,10 @@ SUITES = {
     "tabular": Suite({"FrozenLake-v1": 0.7, "CliffWalking-v1": -13}, episodes=1000),
     "box2d": Suite({"LunarLander-v3": 200}),
     "mujoco": Suite(
-        {"HalfCheetah-v5": 1443, "Hopper-v5": 2383, "Walker2d-v5": 2288}, seeds=3, episodes=20
+        {"HalfCheetah-v5": 1443, "Hopper-v5": 2383, "Walker2d-v5": 2288},  # CleanRL's, on v4
+        seeds=3,
+        episodes=20,
+        judges_training=True,
     ),
 }
 
@@ -91,22 +95,22 @@ def run_once(
     return run
 
 
-def table(cells: Sequence[Sequence[Run]], targets: dict[str, float]) -> str:
+def table(cells: Sequence[Sequence[Run]], suite: Suite) -> str:
     """Markdown, with one row for the seeds of each preset."""
     rows = [
-        "| Env | Trainer | Median | Target | Each seed | Training return | Steps | CPU seconds |",
+        "| Env | Trainer | Median | Target | Each seed | Training mean | Steps | CPU seconds |",
         "|---|---|--:|--:|---|--:|--:|--:|",
     ]
     for runs in cells:
-        first, target = runs[0], targets[runs[0].env_id]
+        first, target = runs[0], suite.targets[runs[0].env_id]
         digits = 2 if abs(target) < 1 else 1
         columns = (
             first.env_id,
             first.algorithm.upper(),
             f"{median_score(runs):.{digits}f}",
-            f"{target}" + " (missed)" * (median_score(runs) < target),
+            f"{target}" + " (missed)" * is_missed(runs, suite),
             ", ".join(f"{run.score:.{digits}f}" for run in runs),
-            f"{median(run.curve[-1][1] for run in runs):.{digits}f}",
+            f"{training_mean(runs):.{digits}f}",
             f"{first.settings['total_steps']:,}",
             f"{median(run.cpu_seconds for run in runs):.1f}",
         )
@@ -116,6 +120,15 @@ def table(cells: Sequence[Sequence[Run]], targets: dict[str, float]) -> str:
 
 def median_score(runs: Sequence[Run]) -> float:
     return median(run.score for run in runs)
+
+
+def training_mean(runs: Sequence[Run]) -> float:
+    return fmean(run.curve[-1][1] for run in runs)
+
+
+def is_missed(runs: Sequence[Run], suite: Suite) -> bool:
+    target = suite.targets[runs[0].env_id]
+    return median_score(runs) < target or (suite.judges_training and training_mean(runs) < target)
 
 
 def plot(cells: Sequence[Sequence[Run]], targets: dict[str, float], path: Path) -> None:
@@ -134,8 +147,9 @@ def plot(cells: Sequence[Sequence[Run]], targets: dict[str, float], path: Path) 
         axes.plot(steps, middle, color=color, label=algorithm.upper())
         axes.fill_between(steps, low, high, color=color, alpha=0.15, linewidth=0)
     for env_id, axes in panels.items():
+        axes.set(title=env_id, xlabel="steps", ylabel="training return")
+        axes.set_xscale("log" if len(axes.lines) > 1 else "linear")
         axes.axhline(targets[env_id], color="0.4", linestyle=":", linewidth=1)
-        axes.set(title=env_id, xscale="log", xlabel="steps", ylabel="training return")
         axes.legend(fontsize=7, loc="lower right")
     figure.savefig(path, dpi=80)
 
@@ -171,15 +185,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 1 if a preset misses its target."""
     args = parse(argv)
-    targets, _, episodes = SUITES[args.suite]
+    suite = SUITES[args.suite]
     args.out.mkdir(parents=True, exist_ok=True)
     cells = [
-        [run_once(*cell, seed, episodes, args) for seed in args.seeds] for cell in args.presets
+        [run_once(*cell, seed, suite.episodes, args) for seed in args.seeds]
+        for cell in args.presets
     ]
-    print(text := table(cells, targets))
+    print(text := table(cells, suite))
     (args.out / f"{args.suite}.md").write_text(text)
-    plot(cells, targets, args.out / f"{args.suite}.png")
-    return int(any(median_score(runs) < targets[runs[0].env_id] for runs in cells))
+    plot(cells, suite.targets, args.out / f"{args.suite}.png")
+    return int(any(is_missed(runs, suite) for runs in cells))
 
 
 if __name__ == "__main__":

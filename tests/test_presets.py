@@ -78,6 +78,25 @@ def test_the_benchmark_reports_what_a_user_would_get(scores, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("suite", "env_id", "greedy", "training", "is_missed"),
+    [
+        ("box2d", "LunarLander-v3", (0, 200, 200), (0, 0, 0), False),
+        ("box2d", "LunarLander-v3", (199, 199, 999), (999, 999, 999), True),
+        ("mujoco", "Hopper-v5", (3000, 3000, 3000), (2000, 2000, 3200), False),
+        ("mujoco", "Hopper-v5", (3000, 3000, 3000), (1000, 3000, 3000), True),
+    ],
+)
+def test_the_median_score_is_judged_and_on_mujoco_the_mean_training_return_too(
+    scores, suite, env_id, greedy, training, is_missed
+):
+    runs = [
+        scores.Run("ppo", env_id, 0, {}, score, 1.0, [(1, 0.0), (2, last)])
+        for score, last in zip(greedy, training, strict=True)
+    ]
+    assert scores.is_missed(runs, scores.SUITES[suite]) == is_missed
+
+
+@pytest.mark.parametrize(
     ("arguments", "said"),
     [
         ("--envs Hopper-v5", "no env Hopper-v5"),
