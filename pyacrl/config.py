@@ -14,6 +14,7 @@ Schedule = Literal["constant", "linear", "cosine"]
 
 # Floats are at least 0 and integers at least 1, unless they are listed here.
 _RANGES: dict[str, tuple[Any, Any]] = {
+    "learning_rate": (0, 1),  # about how far one step moves each weight
     "gamma": (0, 1),
     "gae_lambda": (0, 1),
     "log_std_init": (-10, 10),

@@ -50,7 +50,8 @@ class Part:
         shape = (*batch, *self.shape)
         if self.ranges:
             starts, sizes = self._limits
-            indices = HOST.convert(value, INT64, shape, self.name).reshape(*batch, -1) - starts
+            indices = HOST.convert(value, INT64, shape, self.name)
+            indices = indices.reshape(*batch, len(starts)) - starts
             if ((indices < 0) | (indices >= sizes)).any():
                 raise ValueError(f"{self.name} is outside {self.space}")
             hot = np.zeros((*batch, self.end - self.begin), np.uint8)
@@ -58,7 +59,7 @@ class Part:
             columns = place.cast(hot, hot.dtype, self.name)
         else:
             columns = place.convert(value, self.space.dtype, shape, self.name)
-        flat[..., self.begin : self.end] = columns.reshape(*batch, -1)
+        flat[..., self.begin : self.end] = columns.reshape(*batch, self.end - self.begin)
 
     @functools.cached_property
     def _limits(self) -> Array:
@@ -153,7 +154,7 @@ def observation_parts(space: Space) -> tuple[Part, ...]:
 def split_features(space: Space, features: Array) -> Any:
     """A batch of a network's inputs in the nesting of `space`. Indices stay one-hot encoded."""
     parts = {part.path: part for part in observation_parts(space)}
-    flat = features.reshape(len(features), -1)
+    flat = features.reshape(len(features), math.prod(features.shape[1:]))
 
     def build(inner: Any, path: Path) -> Any:
         if isinstance(inner, spaces.Dict):

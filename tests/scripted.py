@@ -12,16 +12,14 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 class CountingEnv(gymnasium.Env):
     """Observes and pays its step count, reusing one array. `faults` replaces a step's outcome."""
 
-    def __init__(self, length=3, terminates=False, dtype=np.float32, keeps_final=False):
+    def __init__(self, length=3, terminates=False, dtype=np.float32):
         self.observation_space, self.action_space = Box(0, 100, (1,), dtype), Box(-1, 1, (1,))
-        self.length, self.terminates, self.keeps_final = length, terminates, keeps_final
+        self.length, self.terminates = length, terminates
         self.count = np.zeros(1, dtype)
         self.actions, self.faults = [], {}
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        if self.keeps_final:
-            self.count = self.count.copy()
         self.count[:] = 0
         return self.count, {}
 
@@ -37,8 +35,7 @@ class CountingEnv(gymnasium.Env):
 
 
 def counting_envs(count, mode=AutoresetMode.SAME_STEP, **options):
-    # In same-step mode, Gymnasium itself resets an env without copying its final observation.
-    make = functools.partial(CountingEnv, keeps_final=mode is AutoresetMode.SAME_STEP, **options)
+    make = functools.partial(CountingEnv, **options)
     return SyncVectorEnv([make] * count, copy=False, autoreset_mode=mode)
 
 

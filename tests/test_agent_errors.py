@@ -1,3 +1,4 @@
+import contextlib
 import math
 
 import gymnasium
@@ -9,7 +10,9 @@ from oracle import flat_weights
 from scripted import CountingEnv, counting_envs
 from torch import nn
 
+import pyacrl
 from pyacrl import A2C, PPO, make_vec
+from pyacrl.config import CONFIGS
 
 SMALL = {"n_steps": 8, "n_epochs": 1, "hidden": (8,), "seed": 0, "threads": 1}
 
@@ -22,6 +25,7 @@ SMALL = {"n_steps": 8, "n_epochs": 1, "hidden": (8,), "seed": 0, "threads": 1}
         ({"n_steps": 2.5}, TypeError, "n_steps must be an integer"),
         ({"batch_size": True}, TypeError, "batch_size"),
         ({"learning_rate": math.nan}, ValueError, "learning_rate"),
+        ({"learning_rate": 3e4}, ValueError, "learning_rate must be between 0 and 1"),
         ({"learning_rate": 10**400}, ValueError, "learning_rate"),
         ({"learning_rate": lambda left: left}, TypeError, "learning_rate_schedule"),
         ({"gama": 0.9}, TypeError, "did you mean 'gamma'"),
@@ -73,6 +77,7 @@ def learned_state(agent):
     [
         (5, {"observation": np.float32([math.inf])}, "observation of env 2 at step 6"),
         (7, {"observation": np.float32([math.nan])}, "of env 2"),
+        (7, {"observation": np.float32([math.inf])}, "env 2 at step 7 .* check the observation"),
         (5, OSError("the simulator died"), "the simulator died"),
     ],
 )
@@ -97,6 +102,72 @@ def test_a_bad_reward_is_named_before_anything_changes(engine, device, reward):
     with pytest.raises(ValueError, match="reward of env 2 at step 5"):
         agent.learn(1)
     assert learned_state(agent) == before
+    assert agent.learn(1).num_timesteps == 48
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_trainer_goes_on_once_the_env_has_recovered(name):
+    faults = {5: {"reward": math.nan}}
+
+    def make():
+        env = CountingEnv()
+        env.faults = faults
+        return env
+
+    agent = getattr(pyacrl, name.upper())(make, n_steps=8, hidden=(8,), normalize=True, threads=1)
+    with pytest.raises(ValueError, match="reward"):
+        agent.learn(8)
+    assert agent.learn(32).metrics.episode_return == 6
+
+
+@pytest.mark.parametrize("mode", [*AutoresetMode, None])
+@pytest.mark.parametrize("observation", [math.inf, -1e300])
+def test_an_infinite_final_observation_is_not_bootstrapped_from(engine, device, mode, observation):
+    envs = counting_envs(1, mode, dtype=float) if mode else lambda: CountingEnv(dtype=float)
+    agent = PPO(envs, engine=engine, device=device, **SMALL | {"n_steps": 3})
+    before = flat_weights(agent.policy)
+    agent.envs.envs[0].faults[2] = {"observation": np.array([observation])}
+    with pytest.raises(ValueError, match=r"final_value of env 0 at step 2 .* the observation"):
+        agent.learn(1)
+    assert torch.equal(flat_weights(agent.policy), before)
+
+
+def test_a_nan_critic_is_reported(engine, device):
+    agent = PPO("CartPole-v1", engine=engine, device=device, **SMALL)
+    nn.init.constant_(agent.policy.critic[0].weight, math.nan)
+    with pytest.raises(ValueError, match="critic's output is not finite"):
+        agent.value(np.zeros(4))
+
+
+@contextlib.contextmanager
+def default_float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, default_float64])
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *((name, {}) for name in CONFIGS if name != "a3c"),
+        ("a3c", {"num_workers": 1}),
+        ("ppo", {"recurrent": "lstm", "engine": "auto", "n_epochs": 1}),
+    ],
+)
+def test_torch_modes_change_nothing(mode, name, settings, engine):
+    def make():
+        envs = make_vec("Pendulum-v1", 2, max_episode_steps=5)
+        common = {"n_steps": 8, "hidden": (8,), "seed": 0, "threads": 1, "engine": engine}
+        return getattr(pyacrl, name.upper())(envs, **common | settings)
+
+    expected, made_before = flat_weights(make().learn(1).learn(1).policy), make()
+    with mode():
+        agents = made_before.learn(1), make().learn(1)
+        assert all(agent.evaluate(1).lengths == 5 for agent in agents)
+    assert all(torch.equal(flat_weights(agent.learn(1).policy), expected) for agent in agents)
 
 
 def test_an_overflowing_gradient_is_not_followed(engine, device):

@@ -179,6 +179,27 @@ def test_steps_that_are_not_valid_are_left_out(any_back_end):
     assert not list(fill(buffer, data | {"valid": np.zeros((20, 3))}).minibatches(4))
 
 
+def test_a_gap_in_mid_episode_passes_back_only_its_value(any_back_end):
+    buffer = make(3, 1, any_back_end, gamma=0.5, gae_lambda=0.5)
+    for reward, value, valid in [(1, 2, True), (1e6, 4, False), (3, 20, True)]:
+        buffer.add([[0, 0]], [0], [reward], [False], [False], [value], [0], valid=[valid])
+    buffer.compute_advantages([8])
+    assert epoch(buffer)["advantages"].tolist() == [1 + 0.5 * 4 - 2, 3 + 0.5 * 8 - 20]
+    assert epoch(buffer)["returns"].tolist() == [3, 7]
+
+
+def test_minibatches_do_not_outlast_their_rollout():
+    buffer = fill(make(4, 3), rollout(4, 3))
+    begun, unread = buffer.minibatches(2), buffer.minibatches(2)
+    next(begun)
+    buffer.clear()
+    with pytest.raises(RuntimeError, match="cleared"):
+        next(begun)
+    fill(buffer, rollout(4, 3))
+    with pytest.raises(RuntimeError, match="cleared"):
+        next(unread)
+
+
 @pytest.mark.parametrize(("steps", "envs"), [(50, 1), (9, 300)])
 def test_running_statistics_match_numpy(any_back_end, steps, envs):
     buffer = make(steps, envs, any_back_end, normalize_observations=True, normalize_rewards=True)

@@ -253,3 +253,18 @@ def test_an_own_module_acts_in_eval_mode_and_learns_in_train_mode():
     (batch,) = agent.minibatches()
     bits = torch.distributions.Bernoulli(logits=policy(batch.observations)[0])
     torch.testing.assert_close(batch.log_probs, bits.log_prob(batch.actions.float()).sum(1))
+
+
+@pytest.mark.parametrize(
+    ("observed", "settings"),
+    [
+        (Box(0, 1, ()), {}),
+        (Box(0, 1, (2, 3)), {"engine": "torch"}),
+        (Dict(a=Discrete(3), b=Box(0, 1, (2,))), {"recurrent": "gru"}),
+        (Box(0, 255, (6, 6, 3), np.uint8), {}),
+    ],
+)
+def test_an_empty_batch_gives_empty_answers(observed, settings):
+    agent = PPO(lambda: NoiseEnv(observed, Discrete(2)), n_steps=4, **settings)
+    nothing = gymnasium.vector.utils.create_empty_array(observed, 0)
+    assert agent.predict(nothing).shape == agent.value(nothing).shape == (0,)

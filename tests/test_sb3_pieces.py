@@ -220,3 +220,10 @@ def test_an_env_that_gymnasium_lacks():
     model = sb3.A2C("MlpPolicy", VecEnv("DeathOvers-v0", 4), seed=0, device="cpu").learn(200)
     assert {episode["r"] for episode in model.ep_info_buffer} <= {0, 1}
     assert len(model.ep_info_buffer) >= 8
+
+
+def test_sb3_makes_an_env_that_cannot_be_drawn():
+    with pytest.raises(TypeError, match="takes no render_mode"):
+        VecEnv("DeathOvers-v0", render_mode="rgb_array")
+    model = sb3.PPO("MlpPolicy", "pyacrl/DeathOvers-v0", n_steps=64, device="cpu")
+    assert model.learn(64).num_timesteps == 64

@@ -6,6 +6,7 @@ import multiprocessing.connection
 import os
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from pyacrl.arrays import FLOAT64, HOST
-from pyacrl.envs import masks
+from pyacrl.envs import masks, statistics
 from pyacrl.spaces import observation_layout
 
 Env = gymnasium.Env[Any, Any]
@@ -26,8 +27,11 @@ _PATIENCE = 0.5  # seconds
 class WorkerEnvs(AsyncVectorEnv):
     """An env a process. Infos hold action masks alone. After a failure, `reset` starts anew."""
 
+    move_count = 0
+
     def __init__(self, make: Callable[[], Env], count: int) -> None:
         self._make, self._has_failed = make, False
+        self._talking = threading.Lock()  # a callback may ask while an A3C worker steps
         try:
             makers = [functools.partial(_Reporter, make, os.getpid())] * count
             super().__init__(makers, autoreset_mode=AutoresetMode.SAME_STEP)
@@ -40,7 +44,16 @@ class WorkerEnvs(AsyncVectorEnv):
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         if self._has_failed:
             WorkerEnvs.__init__(self, self._make, self.num_envs)
-        return super().reset(seed=seed, options=options)
+        with self._talking:
+            return super().reset(seed=seed, options=options)
+
+    def step(self, actions: Any) -> Any:
+        with self._talking:
+            return super().step(actions)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        with self._talking:
+            return super().call(name, *args, **kwargs)
 
     def reset_wait(self, timeout: float | None = None) -> Any:
         return self._receive(super().reset_wait, timeout)
@@ -56,6 +69,7 @@ class WorkerEnvs(AsyncVectorEnv):
         self._has_failed = False
 
     def _receive(self, wait: Callable[[float | None], Any], timeout: float | None) -> Any:
+        self.move_count += 1
         # Gymnasium reads the pipes in turn, so one stuck worker would hide another's death.
         pending = set(self.parent_pipes) if timeout is None else set()
         while pending:
@@ -110,6 +124,7 @@ class _Reporter(gymnasium.Env[Any, Any]):
                 torch.set_num_threads(1)
         self._env = env = make()
         self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.metadata = dict(env.metadata)
         self.env_name = env.spec.id if env.spec else type(env.unwrapped).__name__
         self._layout = observation_layout(env.observation_space)
         self._masks = masks.single_method(env)
@@ -136,6 +151,15 @@ class _Reporter(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         self._env.close()
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return name in statistics.NAMES and self._env.has_wrapper_attr(name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return self._env.get_wrapper_attr(name) if name in statistics.NAMES else getattr(self, name)
+
+    def set_wrapper_attr(self, name: str, value: Any, **options: Any) -> Any:
+        return self._env.set_wrapper_attr(name, value, **options)
 
     def _checked(self, observation: Any) -> Any:
         stored = self._layout.stored(observation, ())  # shared memory would broadcast a wrong shape

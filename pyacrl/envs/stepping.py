@@ -1,10 +1,12 @@
 """Steps any vector env with a policy's actions, and gives the outcome as a buffer stores it."""
 
+import copy
 from typing import Any, NoReturn
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from pyacrl.arrays import BOOL, FLOAT32, HOST, Array, Host, is_tensor, to_numpy, torch_dtype
 from pyacrl.envs import NativeVectorEnv, masks, processes
@@ -13,6 +15,15 @@ from pyacrl.spaces import action_layout, observation_layout, observation_parts, 
 
 _LARGEST = float(np.finfo(np.float32).max)
 _NUMBERS = (float, int, np.float32)
+
+
+class _CopiesFinal(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """In same-step mode, Gymnasium keeps a final observation that the reset may then overwrite."""
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        kept = copy.deepcopy(observation) if truncated else observation
+        return kept, reward, terminated, truncated, info
 
 
 class Stepper:
@@ -42,6 +53,7 @@ class Stepper:
         self._ended: Array | None = None
         self._mask_method: masks.MaskMethod | None = None
         self._bounds: list[Array] = []
+        self._copiers: list[_CopiesFinal] = []
         self.stays_on_device = False  # the host never looks at what such an env returns
         base: Any = envs.unwrapped
         settings = base.config if is_pool(envs) else vars(base) if hasattr(base, "ale") else {}
@@ -75,11 +87,14 @@ class Stepper:
         self.stays_on_device = is_on_gpu and self.mode is AutoresetMode.SAME_STEP
         self.observations, self._ended = self._stored(observations), None
         self._mask_method = masks.vector_method(self.envs)
+        if isinstance(base := self.envs.unwrapped, SyncVectorEnv):
+            is_same_step = self.mode is AutoresetMode.SAME_STEP
+            self._copiers = [_CopiesFinal(env) for env in base.envs if is_same_step]
         self._read_masks(info)
         return self._mask_method is not None or masks.KEY in info
 
     def _step(self, actions: Array) -> None:
-        observations, rewards, terminated, truncated, info = self.envs.step(self._for_env(actions))
+        observations, rewards, terminated, truncated, info = self._send(self._for_env(actions))
         place, batch = self._place if self.stays_on_device else HOST, self._batch
         self.rewards = place.convert(rewards, self._reward_dtype, batch, "rewards").reshape(-1)
         self.terminated = place.convert(terminated, BOOL, batch, "terminated").reshape(-1)
@@ -101,6 +116,16 @@ class Stepper:
                 rows = zip(ended, self._masks_in(fresh), self._masks_in(info, ended), strict=True)
                 info = {masks.KEY: np.array([new if end else old for end, new, old in rows])}
         self._read_masks(info)
+
+    def _send(self, actions: Array) -> Any:
+        if not self._copiers:
+            return self.envs.step(actions)
+        base: Any = self.envs.unwrapped
+        own, base.envs = base.envs, self._copiers
+        try:
+            return self.envs.step(actions)
+        finally:
+            base.envs = own
 
     def _stored(self, observations: Any) -> Array:
         return self._observed.stored(observations, self._batch, self._place)

@@ -71,6 +71,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         self._is_same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
         self._infos = None if table is None else infos.TableInfos(table, place)
         self._is_running = False
+        self.move_count = 0  # tells a trainer that someone else has reset or stepped the envs
 
         size = 8 * math.prod(self._observation_shape) + count * (8 * kind.state_size + 80)
         place.require_memory(size, f"a batch of {count:,} envs")
@@ -82,6 +83,8 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         self.core = self._make_core(kind)
         self._seed(*seed_words(secrets.randbits(126), count))
         if render_mode is not None:
+            if not self.metadata["render_modes"]:  # on a TypeError, SB3 tries again without it
+                raise TypeError(f"{kind.id} cannot be drawn, so it takes no render_mode")
             checks.choice(f"{kind.id} render_mode", render_mode, self.metadata["render_modes"])
             self._renderer = rendering.Renderer(kind, render_mode, count)
 
@@ -126,6 +129,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
             if type(seed) is int:
                 super().reset(seed=seed)  # the batch's own `np_random`, which wrappers may use
         observations = self._restart(option_values, mask)
+        self.move_count += 1
         self._is_running = True
         if self.render_mode == "human":
             self.render()
@@ -156,6 +160,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         )
         if not is_sound or (place.is_gpu and not place.is_capturing()):
             self.check()
+        self.move_count += 1
         if self._renderer is not None:
             self._renderer.last_actions = to_numpy(actions).copy()
             if self.render_mode == "human":
@@ -253,6 +258,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         given = {k: place.convert(state[k], v.dtype, v.shape, k) for k, v in models.items()}
         for name, array in self._arrays().items():
             array[:] = given[name].reshape(array.shape)
+        self.move_count += 1
         self._is_running = bool(given["running"].any())
 
     def __getstate__(self) -> dict[str, Any]:

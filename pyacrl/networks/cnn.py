@@ -10,7 +10,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from pyacrl.arrays import HOST, Shape
-from pyacrl.networks.mlp import MlpPolicy, linear, orthogonal
+from pyacrl.networks.mlp import MlpPolicy, flat, linear, orthogonal
 from pyacrl.spaces import Space, observation_parts
 
 # Channels, kernel, stride and padding of each layer, then the width that they are reduced to.
@@ -79,7 +79,7 @@ class Encoder(nn.Module):
             self.width += getattr(layer, "width", self.sizes[-1])
 
     def forward(self, observations: Tensor) -> Tensor:
-        columns = observations.reshape(observations.shape[0], -1).split(self.sizes, 1)
+        columns = flat(observations).split(self.sizes, 1)
         features = [layer(x) for layer, x in zip(self.parts, columns, strict=True)]
         return torch.cat(features, 1) if len(features) > 1 else features[0]
 

@@ -59,15 +59,20 @@ class MlpPolicy(nn.Module):
             if critic
             else None
         )
-        initial = torch.full((actions.width,), float(log_std_init))
+        initial = torch.full((actions.width,), float(log_std_init), dtype=torch.float32)
         self.log_std = None if actions.choices else nn.Parameter(initial)
 
     def forward(self, observations: Tensor, with_critic: bool = True) -> tuple[Tensor, ...]:
-        features = self.trunk(observations.reshape(len(observations), -1))
+        features = self.trunk(flat(observations))
         outputs = self.actor(features)
         critic = self.critic if with_critic else None
         values = () if critic is None else (critic(features).squeeze(-1),)
         return (outputs, *values) if self.log_std is None else (outputs, self.log_std, *values)
+
+
+def flat(batch: Tensor) -> Tensor:
+    """A row for each sample, also if samples are scalars or there are none."""
+    return batch.unsqueeze(-1).flatten(1)
 
 
 def linear(inputs: int, outputs: int, gain: float, generator: torch.Generator | None) -> nn.Linear:
@@ -77,7 +82,7 @@ def linear(inputs: int, outputs: int, gain: float, generator: torch.Generator | 
 def orthogonal(make: Callable[[], Layer], gain: float, generator: torch.Generator | None) -> Layer:
     """A new layer with orthogonal weights and zero biases."""
     with torch.random.fork_rng(devices=[]):  # its own initialisation would move the global stream
-        layer = make()
+        layer = make().float()  # whatever torch's default dtype is
     with torch.no_grad():
         for parameter in layer.parameters():
             if parameter.ndim == 1:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyacrl.networks.distributions import Categorical, Categoricals, Distribution, Gaussian
+from pyacrl.networks.mlp import flat
 from pyacrl.spaces import Layout
 
 
@@ -82,7 +83,7 @@ def run_policy(
             raise ValueError(
                 f"the policy's {name} must have shape {allowed[name][0]}, not {tuple(tensor.shape)}"
             )
-    outputs = returned[0].float().reshape(count, -1)
+    outputs = flat(returned[0].float())
     if outputs.shape[1] != width:  # the log-odds of each bit
         outputs = torch.stack([torch.zeros_like(outputs), outputs], -1).flatten(1)
     values = returned[names.index("values")].float() if has_critic else features.new_zeros(count)

@@ -32,7 +32,7 @@ class Recurrence(nn.Module):
         """From [steps * batch, inputs], time-major, [batch, state_size] and [steps, batch] bools
         to [steps * batch, size] and the state after the last step."""
         parts, outputs = state.chunk(2 if self.is_lstm else 1, 1), []
-        steps = inputs.reshape(*starts.shape, -1).unbind()
+        steps = inputs.unflatten(0, starts.shape).unbind()
         for step, goes_on in zip(steps, (~starts).unsqueeze(2).to(state.dtype), strict=True):
             parts = tuple(part * goes_on for part in parts)
             parts = self.cell(step, parts) if self.is_lstm else (self.cell(step, *parts),)

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from pyacrl import checks, machine, native
 from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, INT64, Array, Shape, is_tensor, place_of
-from pyacrl.returns import require_no_truncation
+from pyacrl.returns import gae, require_no_truncation
 from pyacrl.rollout.batch import Batch
 from pyacrl.spaces import Layout, action_layout, observation_layout
 
@@ -22,7 +22,7 @@ _SCALARS = ("rewards", "values", "log_probs", "final_values", "advantages", "ret
 _FLAGS = ("terminated", "truncated", "valid")
 _OPTIONAL = ("action_masks", "episode_starts", "sequence_states")
 STEP_FIELDS = ("observations", "actions", *_SCALARS, *_FLAGS, *_OPTIONAL)
-_CARRIED = ("carries", "recurrent_state", "is_mid_episode")  # by each env, from rollout to rollout
+_CARRIED = ("carries", "recurrent_state", "is_mid_episode")
 _NORMALIZATION = ("observation_moments", "observation_scale", "return_moments", "reward_scale")
 
 
@@ -86,7 +86,7 @@ class RolloutBuffer:
         self.place = place_of(device)
         self.position = 0
         self.has_gaps = False  # some step is not valid
-        self._epochs = 0
+        self._epochs = self._rollouts = 0
         self._is_finished = False
         self._rows: Array | None = None
         self._mask_table: dict[str, Array] = {}
@@ -127,9 +127,8 @@ class RolloutBuffer:
 
     def forget_episodes(self) -> None:
         """Call when every env has been reset."""
-        for name in _CARRIED:
-            if name in self.arrays:
-                self.arrays[name][...] = 0
+        for array in self.carried.values():
+            array[...] = 0
 
     def _bind(self, arrays: dict[str, Array]) -> None:
         observed, acted = self.observation_layout, self.action_layout
@@ -177,6 +176,11 @@ class RolloutBuffer:
         return {name: self.place.zeros(shape, dtype) for name, (shape, dtype) in plan.items()}
 
     @property
+    def carried(self) -> dict[str, Array]:
+        """What each env's episode takes from one rollout into the next."""
+        return {name: self.arrays[name] for name in _CARRIED if name in self.arrays}
+
+    @property
     def full(self) -> bool:
         return self.position == self.n_steps
 
@@ -209,7 +213,8 @@ class RolloutBuffer:
         """Stores one step of every env: what it saw, what it did and what came of it.
 
         `final_values` is needed where an episode was truncated. `valid` is False for steps that
-        are not experience, such as the filler step of next-step autoreset.
+        are not experience, such as the filler step of next-step autoreset. In mid-episode,
+        earlier steps take such a step's value in place of all that follows.
         """
         if self.full:
             raise RuntimeError(f"the buffer already holds {self.n_steps} steps: call clear() first")
@@ -265,6 +270,19 @@ class RolloutBuffer:
             except ValueError:
                 self._is_finished = False
                 raise
+        if self.has_gaps:
+            self._stop_at_gaps()
+
+    def _stop_at_gaps(self) -> None:
+        """A step that ends its episode and pays its own value has no advantage to pass back."""
+        rewards = self.rewards * self.arrays.get("reward_scale", 1)
+        gae(
+            rewards * self.valid + self.values * ~self.valid,
+            *(self.values, self.last_values, self.terminated | ~self.valid, self.truncated),
+            *(self.final_values, self.gamma, self.gae_lambda),
+            out=(self.advantages, self.returns),
+            threads=self._threads,
+        )
 
     def finish(self) -> None:
         """`compute_advantages` for a rollout written in place, leaving faults to `check`."""
@@ -303,10 +321,15 @@ class RolloutBuffer:
         epoch = self.next_epoch()
         epoch = epoch if size < count else -1
         encode = encode or self.normalizes_observations
-        return (
-            self.gather(rows, epoch, begin, min(size, count - begin), encode)
-            for begin in range(0, count, size)
-        )
+        rollout = self._rollouts
+
+        def batches() -> Iterator[Batch]:
+            for begin in range(0, count, size):
+                if self._rollouts != rollout:
+                    raise RuntimeError("the buffer was cleared before these minibatches were read")
+                yield self.gather(rows, epoch, begin, min(size, count - begin), encode)
+
+        return batches()
 
     def encode(self, observations: Array) -> Array:
         """A batch of observations as a network sees them: float32, one-hot or normalised."""
@@ -334,6 +357,7 @@ class RolloutBuffer:
         self.core.begin()
         if self.has_gaps:
             self.valid[...] = True
+        self._rollouts += 1
         self.position = self._epochs = 0
         self.has_gaps = self._is_finished = False
         self._rows = None
@@ -355,6 +379,8 @@ class RolloutBuffer:
             problem = "out of range, or not allowed by its mask"
         if field == "final_value":
             problem = "missing or not finite, though its episode was truncated"
+        if field in ("final_value", "last_value"):
+            problem += ": check the observation that this step led to"
         raise ValueError(f"the {field} of env {env} at step {step} of the rollout is {problem}")
 
     def gather(self, rows: Array | None, epoch: int, begin: int, size: int, encode: bool) -> Batch:

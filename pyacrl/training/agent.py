@@ -19,6 +19,7 @@ from pyacrl.checkpoint.saving import snapshot
 from pyacrl.config import CONFIGS, Config
 from pyacrl.envs import NativeVectorEnv, native_envs
 from pyacrl.envs.opening import EnvLike, LocalEnvs, Vector, adapted, env_name, open_envs, origin
+from pyacrl.envs.statistics import frozen_statistics
 from pyacrl.envs.stepping import probe, stepper_for
 from pyacrl.files import PathLike, write_atomically
 from pyacrl.networks.default import NETWORK_SETTINGS, default_policy
@@ -73,6 +74,7 @@ class Agent(Generic[ConfigType]):
                 self.envs.close()
             raise
 
+    @torch.inference_mode(False)  # or the weights could never be trained
     def _set_up(
         self, policy: nn.Module | None, weights_seed: int, noise_seed: int, env_seed: int
     ) -> None:
@@ -310,10 +312,6 @@ class Agent(Generic[ConfigType]):
             inference.require_same_spaces(envs, self.envs)
             if origin(envs) is origin(self.envs):  # a foreign batch cannot be copied
                 self._engine.cursor.is_in_step = False
-            is_masked = self.buffer.is_masked or (
-                not is_own and self.config.action_masks and probe(envs, seed)[0]
-            )
-            stepper = stepper_for(envs, is_masked, HOST, FLOAT64)
             actor, player = self._engine.ready_actor(), inference.Player(self.buffer)
             random = None if deterministic else np.random.default_rng(seed)
 
@@ -321,7 +319,12 @@ class Agent(Generic[ConfigType]):
                 inference.require_sound(self.buffer.observation_layout, stepper.observations)
                 return player.choose(actor, stepper.observations, stepper.masks, starts, random)
 
-            return run_episodes(stepper, choose, episodes, seed, max_steps)
+            with frozen_statistics(envs, self.envs if given is self._env else envs):
+                is_masked = self.buffer.is_masked or (
+                    not is_own and self.config.action_masks and probe(envs, seed)[0]
+                )
+                stepper = stepper_for(envs, is_masked, HOST, FLOAT64)
+                return run_episodes(stepper, choose, episodes, seed, max_steps)
         except Exception as error:
             error.add_note(f"while evaluating on {env_name(envs)}")
             raise

@@ -1,6 +1,5 @@
 """Runs an agent's iterations by the fastest means that computes what its code says."""
 
-import dataclasses
 import math
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from pyacrl.envs.opening import env_name
 from pyacrl.rollout.actors import Actor, FusedActor, RecurrentActor, TorchActor
 from pyacrl.rollout.buffer import RolloutBuffer
 from pyacrl.rollout.collector import collect
+from pyacrl.rollout.cursor import EnvCursor
 from pyacrl.rollout.sequences import is_padded
 from pyacrl.rollout.sources import NativeSource, Source, source_for
 from pyacrl.training import fusion
@@ -25,15 +25,6 @@ if TYPE_CHECKING:
 
 # The methods that the fused update stands in for.
 DEFINITION = ("loss", "update", "forward", "minibatches")
-
-
-@dataclasses.dataclass
-class EnvCursor:
-    """Where a batch of envs stands between rollouts."""
-
-    source: Source
-    seed: int | None  # for the first reset only
-    is_in_step: bool = False  # the envs are where the last rollout left them
 
 
 class Engine:
@@ -63,8 +54,9 @@ class Engine:
             getattr(method := getattr(agent, name), "__func__", method) for name in DEFINITION
         ]
         if marks != self._fingerprint:
-            self._bind_optimizer()
-            self._choose()
+            with torch.inference_mode(False):
+                self._bind_optimizer()
+                self._choose()
             self.graphs = Graphs(agent)
             self._fingerprint = marks
 

@@ -40,7 +40,9 @@ class Player:
             return _likeliest(noisy, allowed, self._buffer.action_layout)
         if random is None:
             return outputs
-        return outputs + np.exp(to_numpy(log_stds)) * random.standard_normal(outputs.shape)
+        if np.isnan(log_stds := to_numpy(log_stds)).any():
+            raise ValueError("the policy's log_std is NaN")
+        return outputs + np.exp(log_stds) * random.standard_normal(outputs.shape)
 
     def predict(
         self,
@@ -69,7 +71,9 @@ class Player:
         batch, is_single, device = _as_batch(buffer.observation_layout, observation)
         values = buffer.place.empty(len(batch), FLOAT32)
         actor.values(self._placed(batch), values, None, self._memory(len(batch), starts))
-        return _like(to_numpy(values) / buffer.reward_scale, is_single, device)
+        if not np.isfinite(values := to_numpy(values)).all():
+            raise ValueError("the critic's output is not finite")
+        return _like(values / buffer.reward_scale, is_single, device)
 
     def _placed(self, observations: Array) -> Array:
         dtype = self._buffer.observation_layout.dtype

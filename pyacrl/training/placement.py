@@ -35,6 +35,7 @@ def storage_device(device: torch.device) -> str:
 @contextlib.contextmanager
 def torch_settings(config: Config, device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
+        undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         if config.threads is not None:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
