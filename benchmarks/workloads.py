@@ -94,6 +94,20 @@ SUITES = {
         [Workload("cartpole", "CartPole-v1", 8, 5, target=50)],
         [Contender("pyacrl", "with_pyacrl.a2c"), replace(SB3_PPO, setup="with_sb3.a2c")],
     ),
+    "trpo": Suite(
+        [Workload("cartpole", "CartPole-v1", 8, 256, target=10)],
+        [
+            Contender("pyacrl", "with_pyacrl.trpo"),
+            Contender("sb3-contrib", "with_sb3.trpo", ("sb3_contrib",)),
+        ],
+    ),
+    "mujoco": Suite(
+        [Workload("halfcheetah", "HalfCheetah-v5", 1, 2048, 10, 64, target=10)],
+        [
+            Contender("pyacrl", "with_pyacrl.ppo", ("mujoco",)),
+            replace(SB3_PPO, needs=("stable_baselines3", "mujoco")),
+        ],
+    ),
     "step": Suite(
         [
             Workload(
@@ -126,6 +140,9 @@ SUITES = {
         per_call=True,
     ),
 }
+
+# Trained with equal settings until the greedy return reaches Gymnasium's threshold for the env.
+SOLVE = [Workload(env, env, 8, 128, 10, 256) for env in ("CartPole-v1", "Acrobot-v1")]
 
 SGEMM_SIZE = 2048
 SGEMM = Contender("sgemm", "with_torch.sgemm")

@@ -47,6 +47,7 @@ class Host:
 
     name = "cpu"
     is_gpu = False
+    _array_type: type[np.ndarray[Any, Any]] | None = np.ndarray
 
     @property
     def backend(self) -> native.Backend:
@@ -79,7 +80,8 @@ class Host:
 
     def convert(self, value: Any, dtype: np.dtype[Any], shape: Shape, name: str) -> Array:
         """`cast`, and a check of the shape. A last axis of length 1 may be present or absent."""
-        array = self.cast(value, dtype, name)
+        is_ready = type(value) is self._array_type and value.dtype is dtype and value.flags.carray
+        array = value if is_ready else self.cast(value, dtype, name)
         found = array.shape
         if found != shape and (*found, 1) != shape and found != (*shape, 1):
             raise ValueError(f"{name} must have shape {shape}, not {tuple(found)}")
@@ -96,6 +98,7 @@ class Host:
 
 class Gpu(Host):
     is_gpu = True
+    _array_type = None
 
     def __init__(self, device: "torch.device") -> None:
         import torch

@@ -19,9 +19,9 @@ def integer(name: str, value: Any, low: int = 1, high: float = MAX_COUNT) -> int
 
 
 def number(name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
-    if type(value) is not float and (
-        isinstance(value, bool) or not isinstance(value, numbers.Real)
-    ):
+    if type(value) is float and low < value < high:
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     try:
         real = float(value)

@@ -124,11 +124,15 @@ def _estimate(
 ) -> tuple[Array, Array]:
     gamma = checks.number("gamma", gamma, high=1)
     gae_lambda = checks.number("gae_lambda", gae_lambda, high=1)
-    tensor = values if is_tensor(values) else rewards if is_tensor(rewards) else None
-    place = Gpu(tensor.device) if tensor is not None and _has_kernels(tensor) else HOST
-    if not (place.is_gpu and is_tensor(values)):
-        values = to_numpy(values, "values")
-    is_double = values.itemsize == 8 and "float" in str(values.dtype)
+    place, tensor = HOST, None
+    if type(values) is not np.ndarray or type(rewards) is not np.ndarray:
+        tensor = values if is_tensor(values) else rewards if is_tensor(rewards) else None
+        place = Gpu(tensor.device) if tensor is not None and _has_kernels(tensor) else HOST
+        if not (place.is_gpu and is_tensor(values)):
+            values = to_numpy(values, "values")
+    is_double = values.itemsize == 8 and (
+        values.is_floating_point() if is_tensor(values) else values.dtype.kind == "f"
+    )
     dtype = FLOAT64 if is_double else FLOAT32
 
     rewards = place.cast(rewards, dtype, "rewards")
@@ -138,8 +142,9 @@ def _estimate(
     steps, envs = shape if len(shape) == 2 else (shape[0], 1)
     values = place.convert(values, dtype, shape, "values")
     last_values = place.cast(last_values, dtype, "last_values")
-    if last_values.shape not in ((envs,), (1, envs), (envs, 1), () if envs == 1 else None):
-        raise ValueError(f"last_values must have shape {(envs,)}, not {tuple(last_values.shape)}")
+    found = last_values.shape
+    if found != (envs,) and found not in ((1, envs), (envs, 1), () if envs == 1 else None):
+        raise ValueError(f"last_values must have shape {(envs,)}, not {tuple(found)}")
     terminated = place.convert(terminated, BOOL, shape, "terminated")
     if truncated is not None:
         truncated = place.convert(truncated, BOOL, shape, "truncated")
@@ -156,10 +161,10 @@ def _estimate(
         results = place.empty(shape, dtype), place.empty(shape, dtype)
     else:
         results = _checked_outputs(out, shape, place)
-    threads = 1 if threads is None and steps * envs < _THREADED_SIZE else threads
+    is_small = threads is None and steps * envs < _THREADED_SIZE
+    threads = 1 if is_small else machine.thread_count(threads)
     kernel = place.backend.gae64 if is_double else place.backend.gae32
     inputs = rewards, values, last_values, terminated, truncated, final_values
-    threads = machine.thread_count(threads)
     kernel(steps, envs, gamma, gae_lambda, threads, *inputs, *results, horizon, from_the_start)
     if out is not None or tensor is None or place.is_gpu:
         return results

@@ -4,17 +4,17 @@ from typing import Any
 
 import pyacrl
 from benchmarks.contenders import inputs
-from benchmarks.timing import Job, repeat
+from benchmarks.timing import Job, Learner, repeat
 from benchmarks.workloads import GAE_LAMBDA, GAMMA, Workload
 
 
-def _train(algorithm: Any, workload: Workload, **options: str) -> Job:
-    agent = algorithm(
+def learner(workload: Workload, seed: int = 0, algorithm: str = "PPO", **options: Any) -> Learner:
+    agent = getattr(pyacrl, algorithm)(
         workload.env_id,
         num_envs=workload.num_envs,
         hidden=workload.hidden,
         activation=workload.activation,
-        seed=0,
+        seed=seed,
         **workload.settings,
         **{"device": "cpu", "engine": "fused"} | options,
     )
@@ -24,11 +24,11 @@ def _train(algorithm: Any, workload: Workload, **options: str) -> Job:
         agent.learn(rollouts * workload.steps)
         assert agent.num_timesteps == expected
 
-    return job
+    return job, agent.predict
 
 
-def ppo(workload: Workload, **options: str) -> Job:
-    return _train(pyacrl.PPO, workload, **options)
+def ppo(workload: Workload, **options: Any) -> Job:
+    return learner(workload, **options)[0]
 
 
 def ppo_torch(workload: Workload) -> Job:
@@ -36,7 +36,11 @@ def ppo_torch(workload: Workload) -> Job:
 
 
 def a2c(workload: Workload) -> Job:
-    return _train(pyacrl.A2C, workload)
+    return learner(workload, algorithm="A2C")[0]
+
+
+def trpo(workload: Workload) -> Job:
+    return learner(workload, algorithm="TRPO")[0]
 
 
 def step(workload: Workload) -> Job:

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import rejax
 
-from benchmarks.timing import Job
+from benchmarks.timing import Job, Learner
 from benchmarks.workloads import Workload
 
 
-def ppo(workload: Workload) -> Job:
+def learner(workload: Workload, seed: int = 0) -> Learner:
     assert workload.batch_size and workload.steps % workload.batch_size == 0
     algorithm = rejax.PPO.create(
         env=workload.env_id,
@@ -33,11 +33,21 @@ def ppo(workload: Workload) -> Job:
     def train(state: Any, rollouts: int) -> Any:
         return jax.lax.fori_loop(0, rollouts, lambda _, s: algorithm.train_iteration(s), state)
 
-    state = algorithm.init_state(jax.random.PRNGKey(0))
+    state = algorithm.init_state(jax.random.PRNGKey(seed))
     compiled = jax.jit(train).lower(state, 1).compile()
 
     def job(rollouts: int) -> None:
         nonlocal state
         state = jax.block_until_ready(compiled(state, rollouts))
 
-    return job
+    @jax.jit
+    def most_likely(weights: Any, observations: Any) -> Any:
+        return algorithm.actor.apply(weights, observations, method="_action_dist").mode()
+
+    return job, lambda observations: jax.device_get(
+        most_likely(state.actor_ts.params, observations)
+    )
+
+
+def ppo(workload: Workload) -> Job:
+    return learner(workload)[0]

@@ -11,13 +11,13 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from benchmarks.contenders import inputs
-from benchmarks.timing import Job, repeat
+from benchmarks.timing import Job, Learner, repeat
 from benchmarks.workloads import GAE_LAMBDA, GAMMA, Workload
 
 ACTIVATIONS = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}
 
 
-def _train(algorithm: Any, workload: Workload) -> Job:
+def learner(workload: Workload, seed: int = 0, algorithm: Any = PPO) -> Learner:
     model = algorithm(
         "MlpPolicy",
         DummyVecEnv([partial(gymnasium.make, workload.env_id)] * workload.num_envs),
@@ -25,20 +25,29 @@ def _train(algorithm: Any, workload: Workload) -> Job:
             "net_arch": {"pi": list(workload.hidden), "vf": list(workload.hidden)},
             "activation_fn": ACTIVATIONS[workload.activation],
         },
-        seed=0,
+        seed=seed,
         device="cpu",
         **workload.settings,
     )
     model.set_logger(Logger(None, []))  # the default one makes a directory in each `learn`
-    return lambda rollouts: model.learn(rollouts * workload.steps, reset_num_timesteps=False)
+    return (
+        lambda rollouts: model.learn(rollouts * workload.steps, reset_num_timesteps=False),
+        lambda observations: model.predict(observations, deterministic=True)[0],
+    )
 
 
 def ppo(workload: Workload) -> Job:
-    return _train(PPO, workload)
+    return learner(workload)[0]
 
 
 def a2c(workload: Workload) -> Job:
-    return _train(A2C, workload)
+    return learner(workload, algorithm=A2C)[0]
+
+
+def trpo(workload: Workload) -> Job:
+    from sb3_contrib import TRPO
+
+    return learner(workload, algorithm=TRPO)[0]
 
 
 def gae(workload: Workload) -> Job:
