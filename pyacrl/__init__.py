@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from pyacrl.algorithms.vpg import VPG
     from pyacrl.checkpoint.loading import load
     from pyacrl.envs import make_vec
+    from pyacrl.exporting import export_onnx
     from pyacrl.networks.mlp import MlpPolicy
     from pyacrl.returns import (
         gae,
@@ -35,6 +36,7 @@ __all__ = [
     "VPG",
     "MlpPolicy",
     "RolloutBuffer",
+    "export_onnx",
     "gae",
     "load",
     "make_vec",
@@ -65,6 +67,7 @@ _HOMES = {
     "reward_to_go": "returns",
     "td_error": "returns",
     "total_return": "returns",
+    "export_onnx": "exporting",
     "load": "checkpoint.loading",
     "make_vec": "envs",
 }

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
@@ -58,6 +59,8 @@ class Checkpoint:
                 f"{path} is from a newer pyacrl ({tree['versions']['pyacrl']}), which knows "
                 f"{unknown[0] if config else tree['algorithm']!r}: upgrade pyacrl"
             )
+        # Settings that were added since take their defaults.
+        self.settings = dataclasses.asdict(CONFIGS[tree["algorithm"]](**tree["settings"]))
         self.trainer: type[Agent[Any]] = getattr(pyacrl, tree["algorithm"].upper())
         self.spaces = [spaces.rebuild(tree[f"{role}_space"]) for role in ("observation", "action")]
         self._task = task = tree["env"]["native"]
@@ -87,9 +90,24 @@ class Checkpoint:
             raise
         return agent
 
+    def player(self, env: EnvLike | None) -> Agent[Any]:
+        """The agent with the least that it needs to act, however large its training was."""
+        least = {"num_envs": 1, "num_workers": 1, "device": "auto", "engine": "auto", "verbose": 0}
+        changes = {name: value for name, value in least.items() if name in self.settings}
+        return self.restore(self.trainer, env, None, changes)
+
+    def stand_in_env(self) -> gymnasium.Env[Any, Any]:
+        """Has the saved spaces and cannot be played."""
+        env: gymnasium.Env[Any, Any] = gymnasium.Env()
+        env.observation_space, env.action_space = self.spaces
+        return env
+
+    def path_with(self, suffix: str) -> Path:
+        return self.path.with_name(self.path.name.removesuffix(".safetensors") + suffix)
+
     def _settings(self, env: EnvLike | None, policy: nn.Module | None, changes: Tree) -> Tree:
         config = CONFIGS[self.trainer.name]
-        saved = dataclasses.asdict(config.from_settings(self.tree["settings"]))
+        saved = dict(self.settings)
         try:
             parse_device(saved["device"])
         except (RuntimeError, ValueError):  # this machine lacks it, or it is "auto" already

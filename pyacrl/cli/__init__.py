@@ -1,12 +1,17 @@
 """The `pyacrl` command."""
 
-import argparse
 import importlib
 import sys
 from collections.abc import Sequence
 
+from pyacrl.cli.arguments import Parser
+
 _COMMANDS = {
     "train": "train an agent and evaluate it",
+    "eval": "score a saved agent",
+    "record": "film a saved agent as a GIF or an MP4",
+    "plot": "draw the learning curves of runs",
+    "export": "write a saved agent's policy as ONNX",
     "envs": "list the native envs and their presets",
     "new-env": "start a C++ env of your own",
     "info": "show the instruction set, the threads and CUDA",
@@ -15,21 +20,26 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser("pyacrl", description="On-policy actor-critic training.")
+    parser = Parser("pyacrl", description="On-policy actor-critic training.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
-    # Each command parses its own options, so that only the one in use is imported.
-    command = parser.parse_args(arguments[:1]).command.replace("-", "_")
     try:
+        # Each command parses its own options, so that only the one in use is imported.
+        command = parser.parse_args(arguments[:1]).command.replace("-", "_")
         importlib.import_module(f"{__name__}.{command}").main(arguments[1:])
-    except KeyboardInterrupt:
-        print("pyacrl: interrupted", file=sys.stderr)
-        return 130
+    except KeyboardInterrupt as stop:
+        print(f"pyacrl: {getattr(stop, 'message', 'interrupted')}", file=sys.stderr)
+        return getattr(stop, "status", 130)
+    except BrokenPipeError:  # as in `pyacrl envs | head`
+        return 141
     except Exception as error:
         if not _is_explained(error):
             raise
-        message = " ".join([*str(error).split(), *getattr(error, "__notes__", [])])
+        text = str(error)
+        if isinstance(error, OSError) and error.filename is not None:
+            text = f"{error.filename}: {error.strerror}"
+        message = " ".join([*text.split(), *getattr(error, "__notes__", [])])
         print(f"pyacrl: error: {message}", file=sys.stderr)
         return 2
     return 0
@@ -38,5 +48,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _is_explained(error: Exception) -> bool:
     """Whether the message says enough: these are the kinds that bad input raises."""
     from_gymnasium = type(error).__module__ == "gymnasium.error"
-    kinds = ValueError | TypeError | RuntimeError | MemoryError | ImportError
+    kinds = ValueError | TypeError | RuntimeError | MemoryError | ImportError | OSError
     return from_gymnasium or isinstance(error, kinds)

@@ -1,20 +1,18 @@
 """`pyacrl info`."""
 
-import argparse
 from collections.abc import Sequence
-from importlib import metadata
 
 from pyacrl import machine, native
+from pyacrl.cli.arguments import Parser
+from pyacrl.versions import versions
 
 
 def main(arguments: Sequence[str]) -> None:
-    argparse.ArgumentParser("pyacrl info", description="Describe this install.").parse_args(
-        arguments
-    )
+    Parser("pyacrl info", description="Describe this install.").parse_args(arguments)
     import torch
 
-    for package in ("pyacrl", "torch", "gymnasium", "numpy"):
-        print(f"{package}: {metadata.version(package)}")
+    for package, version in versions().items():
+        print(f"{package}: {version}")
     offered = ", ".join(native.instruction_sets())
     print(f"instruction set: {native.instruction_set()} (this machine runs {offered})")
     print(f"threads: {machine.thread_count(None)}")

@@ -1,99 +1,117 @@
 """`pyacrl train`."""
 
-import argparse
-import dataclasses
+import contextlib
+import shlex
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import tyro
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
-
-import pyacrl
-from pyacrl import checks
-from pyacrl.config import CONFIGS, Config
-from pyacrl.presets import all_presets
+from pyacrl.cli.train_options import Request, parse
+from pyacrl.runs.folder import CONFIG, claim, require_unused
+from pyacrl.runs.stopping import Stop, Stopped
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
+    from pyacrl.runs.training import Run
     from pyacrl.training.agent import Agent
     from pyacrl.training.metrics import Metrics
 
 
 def main(arguments: Sequence[str]) -> None:
-    early = argparse.ArgumentParser("pyacrl train", add_help=False, allow_abbrev=False)
-    early.add_argument("--algo", default="ppo")
-    algorithm = checks.choice("--algo", early.parse_known_args(arguments)[0].algo.lower(), CONFIGS)
+    request = parse(arguments)
+    if request.folder is not None and not request.resumes:
+        require_unused(request.folder)
+    from rich.console import Console  # here, like the others, so that --help is quick
 
-    # The env decides the defaults, so the options are read twice.
-    presets = all_presets().get(algorithm, {})
-    named = next((word for word in arguments if word in presets), None)
-    env, config, episodes, use_preset = _parse(arguments, algorithm, presets.get(named or "", {}))
-    if not use_preset or env != named:
-        env, config, episodes, use_preset = _parse(arguments, algorithm, {})
-    checks.integer("--eval-episodes", episodes, low=0)
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    folder, stop = (_train_one if request.job.seeds == 1 else _train_seeds)(request, console)
+    if stop.asked:
+        env = [request.job.env] if ":" in request.job.env else []
+        command = shlex.join(["pyacrl", "train", *env, "--resume", str(folder)])
+        raise Stopped(stop.asked, f"stopped and saved; to go on: {command}")
 
-    console = Console(markup=False, highlight=False, soft_wrap=True)
-    agent = getattr(pyacrl, algorithm.upper())(env, **dataclasses.asdict(config))
-    try:
-        source = "the tuned preset" if use_preset and env == named else "default settings"
-        console.print(f"{algorithm.upper()} on {env} with {source}, seed {agent.config.seed}")
+
+def _train_one(request: Request, console: "Console") -> tuple[Path, Stop]:
+    from pyacrl.runs.statistics import describe_mean
+    from pyacrl.runs.training import Run, open_agent
+
+    job, resumed = request.job, request.folder if request.resumes else None
+    with contextlib.closing(open_agent(job, resumed, request.trusts_env)) as agent, Stop() as stop:
+        folder = _start(request, f"seed {agent.config.seed}", console)
         console.print(f"Device {agent.device} ({agent.device_reason}), {agent.engine} engine")
-        _learn(agent, console)
-        if episodes:
-            result = agent.evaluate(episodes)
-            console.print(
-                f"Greedy return over {episodes} episodes: {result.mean:.1f} +/- {result.std:.1f}"
-            )
-    finally:
-        agent.close()
+        run = Run(job, agent, folder, stop)
+        _learn(run, agent, console)
+        if result := run.evaluate():
+            score = describe_mean(result.returns)
+            console.print(f"Greedy return over {job.eval_episodes} episodes: {score}")
+    return folder, stop
 
 
-def _parse(
-    arguments: Sequence[str], algorithm: str, tuned: dict[str, Any]
-) -> tuple[str, Config, int, bool]:
-    defaults = CONFIGS[algorithm].from_settings(tuned)
+def _train_seeds(request: Request, console: "Console") -> tuple[Path, Stop]:
+    from pyacrl.runs.seeds import stop_workers, train_seeds
+    from pyacrl.runs.statistics import describe_mean
 
-    def train(
-        env: str,
-        /,
-        settings: Annotated[type(defaults), tyro.conf.arg(name="")] = defaults,  # type: ignore[valid-type]
-        algo: Annotated[str, tyro.conf.arg(metavar=f"{{{','.join(CONFIGS)}}}")] = algorithm,
-        eval_episodes: int = 100,
-        preset: bool = True,
-    ) -> tuple[str, Config, int, bool]:
-        """Train an agent and evaluate it.
+    first = request.job.settings.seed or 0
+    job, scores = request.job.with_settings(seed=first), []
+    with Stop(pass_on=stop_workers) as stop:
+        folder = _start(request, f"seeds {first} to {first + job.seeds - 1}", console)
+        if not request.resumes:
+            job.write(folder / CONFIG)
+        try:
+            for seed, score in train_seeds(job, folder, request.trusts_env):
+                if score is not None:
+                    scores.append(score)
+                    console.print(f"Seed {seed}: greedy return {score:.5g}")
+                elif not stop.asked:
+                    console.print(f"Seed {seed}: trained")
+        except Exception:
+            if [path.name for path in folder.iterdir()] == [CONFIG] and not request.resumes:
+                (folder / CONFIG).unlink()  # nothing started, so the name stays free
+                if request.folder is None:
+                    folder.rmdir()
+            raise
+        job.write(folder / CONFIG)  # with what a resume changed, now that the seeds took it
+    if len(scores) == job.seeds:
+        console.print(f"Greedy return over {job.seeds} seeds: {describe_mean(scores)}")
+    return folder, stop
 
-        Args:
-            env: A native or Gymnasium id, such as CartPole-v1.
-            algo: The algorithm. It decides which settings there are.
-            eval_episodes: Greedy episodes to play after training; 0 for none.
-            preset: Start from the env's tuned settings, where there are some.
-        """
-        return env, settings, eval_episodes, preset
 
-    return tyro.cli(train, args=list(arguments), prog="pyacrl train")
+def _start(request: Request, seeds: str, console: "Console") -> Path:
+    job, folder = request.job, request.folder
+    if folder is None or not request.resumes:
+        folder = claim(folder, f"{job.env}-{job.algo}")
+    source = "the tuned preset" if job.is_tuned else "default settings"
+    source = "the run's settings" if request.resumes else source
+    console.print(f"{job.algo.upper()} on {job.env} with {source}, {seeds}")
+    console.print(f"Run folder {folder}")
+    return folder
 
 
-def _learn(agent: "Agent[Any]", console: Console) -> None:
+def _learn(run: "Run", agent: "Agent[Any]", console: "Console") -> None:
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    first, total = agent.num_timesteps, agent.config.total_steps
+    if first:
+        advice = "; raise --total-steps to train on" if first >= total else ""
+        console.print(f"Resuming at step {first:,} of {total:,}{advice}")
     columns = BarColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
     with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
-        task = bar.add_task("starting", total=agent.config.total_steps)
-        period = 0.1 if console.is_terminal else 10  # a log file gets a line now and then
-        start = shown = time.perf_counter()
+        task = bar.add_task("starting", total=total, completed=first)
+        start = printed = time.perf_counter()
 
-        def show(metrics: "Metrics") -> None:
-            nonlocal shown
-            now = time.perf_counter()
-            if now - shown < period and metrics.steps < agent.config.total_steps:
-                return
-            shown = now
+        def show(metrics: "Metrics", is_last: bool = False) -> None:
+            nonlocal printed
             status = f"{metrics.steps:,} steps, return {metrics.episode_return:.1f}"
             bar.update(task, completed=metrics.steps, description=status)
-            if not console.is_terminal:
+            if not console.is_terminal and (is_last or time.perf_counter() - printed > 10):
+                printed = time.perf_counter()  # a log file gets a line now and then
                 console.print(str(metrics))
 
-        agent.learn(callback=show)
+        run.train(show)
         seconds = time.perf_counter() - start
-    steps = agent.num_timesteps
+        if agent.metrics is not None:
+            show(agent.metrics, is_last=True)
+    steps = agent.num_timesteps - first
     console.print(f"Trained {steps:,} steps in {seconds:.2f} s ({steps / seconds:,.0f} steps/s)")

@@ -1,0 +1,46 @@
+"""What the commands' parsers share."""
+
+import argparse
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from pyacrl.runs.folder import BEST, LATEST, checkpoint_at
+
+if TYPE_CHECKING:
+    from pyacrl.checkpoint.loading import Checkpoint
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message}; see `{self.prog} --help`")
+
+
+def checkpoint_parser(command: str, description: str) -> Parser:
+    parser = Parser(f"pyacrl {command}", description=description)
+    parser.add_argument("run", type=Path, help="a run folder or a checkpoint")
+    parser.add_argument("--best", action="store_true", help="the run's best, not its latest")
+    return parser
+
+
+def add_playing(parser: Parser, episodes: int) -> None:
+    parser.add_argument("--episodes", type=int, default=episodes, help="default: %(default)s")
+    parser.add_argument("--env", help="an id to play in place of the one trained on")
+    parser.add_argument("--seed", type=int, help="episode i starts from this plus i")
+    parser.add_argument("--stochastic", action="store_true", help="sample the actions")
+
+
+def open_checkpoint(options: Any) -> "Checkpoint":
+    if options.best and options.run.is_file():
+        raise ValueError(f"--best picks from a run folder, and {options.run} is a file")
+    path = checkpoint_at(options.run, BEST if options.best else LATEST)
+    path.stat()  # a typo need not wait for torch
+    from pyacrl.checkpoint.loading import Checkpoint
+
+    return Checkpoint(path)
+
+
+def output_path(path: Path, suffixes: Collection[str]) -> Path:
+    if path.suffix.lower() not in suffixes:
+        raise ValueError(f"--out must end in {' or '.join(suffixes)}, and {path} does not")
+    return path

@@ -1,0 +1,132 @@
+"""Reads `pyacrl train`'s options, which go over a config file, a resumed run's, and a preset."""
+
+import contextlib
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import tyro
+
+from pyacrl import checks
+from pyacrl.cli.arguments import Parser
+from pyacrl.config import CONFIGS
+from pyacrl.presets import all_presets
+from pyacrl.runs.folder import CONFIG
+from pyacrl.runs.job import Job, read_values
+
+
+class Request(NamedTuple):
+    job: Job
+    folder: Path | None
+    resumes: bool
+    trusts_env: bool  # the user named it, rather than the resumed folder
+
+
+def parse(arguments: Sequence[str]) -> Request:
+    parser = Parser("pyacrl train", add_help=False, allow_abbrev=False)
+    parser.add_argument("--algo", type=str.lower)
+    parser.add_argument("--config", type=Path)
+    parser.add_argument("--out", type=Path)
+    parser.add_argument("--resume", type=Path, nargs="?", const=True)
+    early, rest = parser.parse_known_args(arguments)
+    folder = early.resume if isinstance(early.resume, Path) else early.out
+    if early.resume and (folder is None or early.out not in (None, folder)):
+        raise ValueError("name the run once: --resume FOLDER, or --out FOLDER --resume")
+    if early.resume and not (folder / CONFIG).is_file():
+        raise FileNotFoundError(f"there is no run to resume in {folder}")
+
+    earlier = read_values(folder / CONFIG) if early.resume else {}
+    asked = read_values(early.config) if early.config else {}
+    asked |= {"algo": early.algo} if early.algo else {}
+    if not {"env"} & (asked | earlier).keys():  # a guess, so that the help shows its preset
+        tuned = {env for by_env in all_presets().values() for env in by_env}
+        earlier = {"env": next((word for word in rest if word in tuned), "")}
+
+    # The env and --no-preset decide the defaults, so the options may be read twice.
+    defaults = Job.from_values(earlier | asked)
+    named, job = _read(rest, defaults)
+    if (job.env, job.preset) != (defaults.env, defaults.preset):
+        defaults = Job.from_values(earlier | asked | {"env": job.env, "preset": job.preset})
+        named, job = _read(rest, defaults)
+    if not job.env:
+        raise ValueError("name an env, as in `pyacrl train CartPole-v1`")
+
+    trusts_env = bool(named or "env" in asked)
+    if early.resume:
+        _require_same_run(job, earlier, folder)
+        if ":" in job.env and not trusts_env:
+            raise ValueError(f"{job.env!r} imports a module: name it as the env if you trust it")
+    return Request(job, folder, bool(early.resume), trusts_env)
+
+
+def _require_same_run(job: Job, earlier: dict[str, Any], folder: Path) -> None:
+    old, new = Job.from_values(earlier).values(), job.values()
+    if new["seeds"] > old["seeds"] > 1:  # more seeds may join
+        old["seeds"] = new["seeds"]
+    for name in ("env", "algo", "seed", "seeds"):
+        if new[name] != old[name]:
+            raise ValueError(f"the run in {folder} has {name} {old[name]}, not {new[name]}")
+
+
+def _read(arguments: Sequence[str], job: Job) -> tuple[str, Job]:
+    def train(
+        env: str = "",
+        /,
+        settings: Annotated[type(job.settings), tyro.conf.arg(name="")] = job.settings,  # type: ignore[valid-type]
+        algo: Annotated[str, tyro.conf.arg(metavar=f"{{{','.join(CONFIGS)}}}")] = job.algo,
+        out: Path | None = None,
+        resume: Path | None = None,
+        config: Path | None = None,
+        seeds: int = job.seeds,
+        eval_episodes: int = job.eval_episodes,
+        preset: bool = job.preset,
+        log_every: int | None = job.log_every,
+        tensorboard: bool = job.tensorboard,
+    ) -> tuple[str, dict[str, Any]]:
+        """Train an agent in a run folder, and evaluate it.
+
+        Args:
+            env: A native or Gymnasium id, such as CartPole-v1.
+            algo: The algorithm. It decides which settings there are.
+            out: A new folder for the run; by default, the next free one under runs/.
+            resume: Go on with the run in this folder, or without a value, the one in --out.
+            config: A TOML file of these options. The command line overrides it.
+            seeds: Train this many seeds across the cores, counting up from --seed or 0.
+            eval_episodes: Greedy episodes to play after training; 0 for none.
+            preset: Start from the env's tuned settings, where there are some.
+            log_every: Env steps between rows of metrics; by default, 100 to 1,000 rows a run.
+            tensorboard: Write the metrics for TensorBoard too.
+        """
+        logging = {"log_every": log_every, "tensorboard": tensorboard}
+        scoring = {"seeds": seeds, "eval_episodes": eval_episodes}
+        return env, {"settings": settings, "preset": preset} | logging | scoring
+
+    _require_known_options(arguments, job.algo)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()) as complaint:
+            env, options = tyro.cli(train, args=list(arguments), prog="pyacrl train")
+    except SystemExit as ending:
+        if not ending.code:
+            raise
+        raise ValueError(_plain(complaint.getvalue())) from None
+    return env, Job(env=env or job.env, algo=job.algo, **options)
+
+
+def _require_known_options(arguments: Sequence[str], algo: str) -> None:
+    names = [*Job.keys(algo), "out", "resume", "config", "help"]
+    known = [f"--{name.replace('_', '-')}" for name in names if name != "env"]
+    for word in arguments:
+        if word.startswith("--") and len(word) > 2:
+            option = re.sub("^--no-", "--", word.partition("=")[0].replace("_", "-"))
+            checks.known_names(f"{algo.upper()} option", [option], known)
+
+
+def _plain(panel: str) -> str:
+    """The words in one of tyro's boxed errors, less its title and its advice."""
+    lines = re.sub(r"\x1b\[[\d;]*m", "", panel).splitlines()
+    words = " ".join(
+        line.strip("│ ") for line in lines if line.startswith("│") and "──" not in line
+    )
+    return re.split("For full helptext|Argument helptext", words or panel)[0]
