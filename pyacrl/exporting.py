@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from pyacrl import extras
 from pyacrl.arrays import torch_dtype
 from pyacrl.files import PathLike, write_atomically
-from pyacrl.networks.protocol import run_policy
 from pyacrl.training.agent import Agent
 
 _OPSET = 18
@@ -30,21 +29,21 @@ class _Greedy(nn.Module):
         buffer = agent.buffer
         self.policy = copy.deepcopy(agent.policy).cpu()
         self._observed, self._acted = buffer.observation_layout, buffer.action_layout
-        self._space, self._has_critic = agent.envs.single_action_space, agent.config.has_critic
+        space = agent.envs.single_action_space
+        self._dtype = torch_dtype(np.dtype(space.dtype))
         self._normalizes = buffer.normalizes_observations
         if self._normalizes:
             self.mean = _constant(buffer.observation_mean)
             self.scale = _constant(buffer.arrays["observation_scale"].reshape(self.mean.shape))
-        if isinstance(self._space, spaces.Box):
-            self.low, self.high = _constant(self._space.low), _constant(self._space.high)
+        if isinstance(space, spaces.Box):
+            self.low, self.high = _constant(space.low), _constant(space.high)
 
     def forward(self, observation: Tensor) -> Tensor:
-        features, space = self._encode(observation), self._space
-        outputs = run_policy(self.policy, features, self._acted, "float32", self._has_critic)
-        dtype = torch_dtype(np.dtype(space.dtype))
-        if isinstance(space, spaces.Discrete):
-            return (outputs.actions.argmax(-1) + int(space.start)).to(dtype)
-        means = outputs.actions.reshape(-1, *self._acted.shape).to(dtype)
+        returned, layout = self.policy(self._encode(observation)), self._acted
+        outputs = returned if isinstance(returned, Tensor) else returned[0]
+        if layout.choices:
+            return (outputs.argmax(-1) + layout.start).to(self._dtype)
+        means = outputs.reshape(-1, *layout.shape).to(self._dtype)
         return torch.minimum(torch.maximum(means, self.low), self.high)
 
     def _encode(self, observation: Tensor) -> Tensor:
@@ -61,19 +60,17 @@ def export_onnx(agent: Agent[Any], path: PathLike) -> None:
     extras.require("onnxscript", "onnx")
     layout = agent.buffer.observation_layout
     example = torch.zeros((2, *layout.shape), dtype=torch_dtype(layout.dtype))
+    greedy, batch = _Greedy(agent).eval(), ({0: torch.export.Dim("batch")},)
     try:
         with _quiet():
+            # Only strict tracing follows len(); torch.onnx would fix the batch's size in silence.
+            traced = torch.export.export(greedy, (example,), dynamic_shapes=batch, strict=True)
+            names: Any = {"input_names": ["observation"], "output_names": ["action"]}
             program = torch.onnx.export(
-                _Greedy(agent).eval(),
-                (example,),
-                input_names=["observation"],
-                output_names=["action"],
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
-                opset_version=_OPSET,
-                verbose=False,
+                traced, dynamic_shapes=batch, opset_version=_OPSET, verbose=False, **names
             )
-    except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
         raise RuntimeError(f"torch cannot export this policy: {cause}") from error
     assert program is not None
     model = program.model_proto

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from pyacrl import native
+from pyacrl.cli import main
 
 BACK_ENDS = ["avx512", "avx2", "baseline", "emulated_grid", "cuda"]
 
@@ -50,6 +51,21 @@ def device(request):
 @pytest.fixture(params=["fused", "torch"])
 def engine(request):
     return request.param
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    """Runs a `pyacrl` command in an empty folder. Gives its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(command):
+        try:
+            code = main(command.split())
+        except SystemExit as stop:
+            code = stop.code
+        return code, *capsys.readouterr()
+
+    return run
 
 
 def pytest_collection_modifyitems(items):

@@ -1,26 +1,13 @@
 import re
+import subprocess
+import sys
 
 import pytest
 
 from pyacrl import native
-from pyacrl.cli import main
 from pyacrl.envs import native_envs
 
 QUICK = "--total-steps 64 --n-steps 16 --num-envs 2 --eval-episodes 3 --threads 1 --seed 4"
-
-
-@pytest.fixture
-def run(capsys, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(command):
-        try:
-            code = main(command.split())
-        except SystemExit as stop:
-            code = stop.code
-        return code, *capsys.readouterr()
-
-    return run
 
 
 def score(output):
@@ -65,11 +52,37 @@ def test_help_shows_the_algorithms_own_settings(run):
         ("train CartPole-v1 --algo pop", "--algo"),
         ("train CartPole-v1 --eval-episodes -1", "--eval-episodes"),
         ("train CartPole-v1 --n-steps 2000000000 --num-envs 4096", "GiB"),
+        ("train", "name an env"),
+        ("train CartPole-v1 --gamma x", "--gamma"),
+        ("train CartPole-v1 --activation sine", "--activation"),
+        ("train CartPole-v1 --seeds 0", "--seeds"),
+        ("train CartPole-v1 --config absent.toml", "absent.toml: No such file"),
+        ("train --resume absent", "no run to resume in absent"),
+        ("train CartPole-v1 --resume", "--resume FOLDER"),
+        ("eval", "required"),
+        ("eval absent", "absent: No such file"),
+        ("export .", "holds no latest.safetensors"),
+        ("plot .", "no run in"),
+        ("plot . --out curves.txt", ".png"),
     ],
 )
-def test_mistakes_get_a_message_and_status_2(run, command, said):
+def test_mistakes_get_a_message_and_status_2(run, tmp_path, command, said):
     code, _, errors = run(command)
-    assert code == 2 and said in errors and "Traceback" not in errors
+    assert code == 2 and said in errors and errors.count("\n") == 1
+    assert not any(tmp_path.iterdir())
+
+
+def test_no_help_imports_torch():
+    program = """
+import contextlib, sys
+from pyacrl.cli import main
+for command in ("", "train", "eval", "record", "plot", "export"):
+    with contextlib.suppress(SystemExit):
+        main([*command.split(), "--help"])
+assert "torch" not in sys.modules
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert output.count("usage:") == 6
 
 
 def test_envs_lists_every_native_env(run):

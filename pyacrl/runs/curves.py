@@ -15,15 +15,6 @@ from pyacrl.runs.job import Job, read_values
 from pyacrl.runs.logs import read_curve
 
 _WITHOUT_EFFECT = ("seed", "threads", "verbose")  # on what a run learns
-    "seed",
-    "threads",
-    "verbose",
-    "preset",
-    "eval_episodes",
-    "seeds",
-    "log_every",
-    "tensorboard",
-]
 _DASHES = ("-", "--", ":", "-.")  # one for each round of the ten colours
 
 

@@ -1,0 +1,84 @@
+"""ONNX models in onnxruntime, against `predict`."""
+
+import gymnasium
+import numpy as np
+import onnxruntime
+import pytest
+from gymnasium import spaces
+from torch import nn
+
+import pyacrl
+
+
+class Noise(gymnasium.Env):
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), 1.0, False, False, {}
+
+
+def decisive(agent):
+    """Far from the first, nearly constant policy."""
+    for name, parameter in agent.policy.named_parameters():
+        parameter.data *= 200 if name == "actor.4.weight" else 1
+    return agent
+
+
+def play(path, observations):
+    return onnxruntime.InferenceSession(path).run(["action"], {"observation": observations})[0]
+
+
+def test_the_command_puts_normalisation_and_clipping_inside(run):
+    observed = spaces.Box(1e9, 1e9 + 1, (2, 3), np.float64)  # float32 would see one value
+    acted = spaces.Box(np.float32([[-0.5], [0]]), np.float32([[0.25], [np.inf]]))
+    agent = pyacrl.A2C(lambda: Noise(observed, acted), normalize=True, seed=0).learn(50)
+    decisive(agent).save("agent")
+    assert run("export agent") == (0, "Wrote agent.onnx\n", "")
+    observations = 1e9 + np.random.default_rng(0).normal(0.5, 2, (200, 2, 3))
+    wanted = agent.predict(observations)
+    assert (wanted == -0.5).any() and (wanted == 0.25).any() and len(np.unique(wanted)) > 50
+    np.testing.assert_allclose(play("agent.onnx", observations), wanted, atol=1e-4, strict=True)
+    assert play("agent.onnx", observations[:1]).shape == (1, 2, 1)
+
+
+def test_discrete_spaces_keep_their_starts(tmp_path, device):
+    both = spaces.Discrete(40, start=-3), spaces.Discrete(5, start=10)
+    agent = decisive(pyacrl.REINFORCE(lambda: Noise(*both), seed=0, device=device))
+    pyacrl.export_onnx(agent, tmp_path / "a.onnx")
+    states = np.arange(-3, 37)
+    np.testing.assert_array_equal(
+        play(tmp_path / "a.onnx", states), agent.predict(states), strict=True
+    )
+
+
+def test_a_module_of_ones_own_is_exported_as_it_predicts(tmp_path):
+    class Own(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(nn.Conv1d(2, 3, 2), nn.Dropout(), nn.Flatten())
+
+        def forward(self, observations):
+            outputs = self.body(observations / 255 - 0.5)
+            return outputs, outputs.sum(-1)
+
+    both = spaces.Box(0, 255, (2, 3), np.uint8), spaces.Discrete(6)
+    agent = pyacrl.A2C(lambda: Noise(*both), policy=Own(), seed=0).learn(10)
+    pyacrl.export_onnx(agent, tmp_path / "a.onnx")
+    images = np.random.default_rng(0).integers(256, size=(50, 2, 3), dtype=np.uint8)
+    np.testing.assert_array_equal(play(tmp_path / "a.onnx", images), agent.predict(images))
+
+
+def test_a_module_that_branches_on_its_input_is_refused(tmp_path):
+    class Branching(nn.Linear):
+        def forward(self, observations):
+            logits = super().forward(observations if observations.sum() > 0 else -observations)
+            return logits, logits[:, 0]
+
+    with pytest.raises(RuntimeError, match="cannot export"):
+        pyacrl.export_onnx(pyacrl.A2C("CartPole-v1", policy=Branching(4, 2)), tmp_path / "a.onnx")
+    assert not any(tmp_path.iterdir())
