@@ -34,8 +34,13 @@ project = listed["project"]
 if purpose == "build":
     print(*listed["build-system"]["requires"], "cmake>=3.25", "ninja", sep="\n")
 else:
-    optional = [each for name in extras for each in project["optional-dependencies"][name]]
-    print(*project["dependencies"], *optional, sep="\n")
+    print(*project["dependencies"], sep="\n")
+    for name in extras:  # the list grows where one extra names others
+        for each in project["optional-dependencies"][name]:
+            if each.startswith("pyacrl["):
+                extras += [other.strip() for other in each[len("pyacrl["):-1].split(",")]
+            else:
+                print(each)
 PYTHON
 }
 

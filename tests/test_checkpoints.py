@@ -47,6 +47,46 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, algorithm, env, engine, 
     assert_same_run(broken.learn(), unbroken.learn())
 
 
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        ("Pendulum-v1", {"recurrent": "lstm", "recurrent_size": 4, "sequence_length": 5}),
+        ("Taxi-v4", {"recurrent": "gru", "recurrent_size": 4, "shared": True}),
+        ("Taxi-v4", {}),
+    ],
+)
+def test_memories_and_masks_go_on_in_mid_episode(path, env, settings, device):
+    agent = pyacrl.A2C(env, device=device, **SMALL, **settings).learn(100)
+    agent.save(path)
+    assert_same_run(pyacrl.load(path).learn(100), agent.learn(100))
+
+
+def test_masks_are_not_dropped_in_silence(path):
+    def unmasked():
+        env = gymnasium.make("FrozenLake-v1")
+        env.observation_space, env.action_space = spaces.Discrete(500), spaces.Discrete(6)
+        return env
+
+    pyacrl.A2C("Taxi-v4", **SMALL).save(path)
+    with pytest.raises(ValueError, match="trained with action masks"):
+        pyacrl.load(path, unmasked)
+    assert not pyacrl.load(path, unmasked, action_masks=False).buffer.is_masked
+
+
+def test_convolutions_come_back_only_for_pixels_of_the_same_range(path):
+    def make(high=255):
+        view = spaces.Box(0, high, (5, 5), np.uint8)
+        return gymnasium.wrappers.TransformObservation(
+            gymnasium.make("CartPole-v1"), lambda _: {"view": view.high}, spaces.Dict(view=view)
+        )
+
+    agent, seen = pyacrl.A2C(make, network="cnn", **SMALL).learn(1), {"view": np.eye(5, dtype="B")}
+    agent.save(path)
+    assert pyacrl.load(path, make).value(seen) == agent.value(seen)
+    with pytest.raises(ValueError, match="observation space"):
+        pyacrl.load(path, lambda: make(9))
+
+
 def random_table():
     random = np.random.default_rng(0)
     chances, rewards = random.dirichlet(np.ones(4), (4, 2)), random.normal(size=(4, 2, 4))

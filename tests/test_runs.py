@@ -20,6 +20,7 @@ from PIL import Image, ImageSequence
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import pyacrl
+from pyacrl import machine
 from pyacrl.checkpoint import container
 from pyacrl.runs import curves, statistics, stopping, training
 from pyacrl.runs.logs import Log
@@ -129,12 +130,48 @@ def test_a_finished_run_goes_on_with_a_larger_budget(run):
     assert config("a")["total_steps"] == 1920 and rows("a")[-1]["steps"] == "1920"
 
 
-def test_resuming_imports_no_module_unless_the_env_is_named(run):
-    env = "gymnasium.envs:CartPole-v1"
-    run(f"train {env} {SMALL} --total-steps 32 --out a")
-    assert "imports a module" in run("train --resume a")[2]
-    assert "import a module" in run("eval a")[2]
-    assert run(f"train {env} --resume a")[0] == run(f"eval a --env {env} --episodes 2")[0] == 0
+OWN_ENV = """\
+import gymnasium
+
+def short(**keywords):
+    return gymnasium.make("Pendulum-v1", max_episode_steps=7, **keywords)
+
+def broken():
+    return int("x")
+
+gymnasium.register("Short-v0", short)
+"""
+
+
+@pytest.fixture
+def own_module(tmp_path, monkeypatch):
+    """Forgets the module when it is called."""
+
+    def forget():
+        sys.modules.pop("my_envs", None)
+        gymnasium.registry.pop("Short-v0", None)
+
+    (tmp_path / "my_envs.py").write_text(OWN_ENV)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    yield forget
+    forget()
+
+
+@pytest.mark.parametrize("env", ["my_envs:short", "my_envs:Short-v0"])
+def test_ones_own_env_is_imported_only_when_it_is_named(run, own_module, env):
+    assert run(f"train {env} {SMALL} --total-steps 32 --out a")[0] == 0
+    own_module()
+    assert f"pyacrl train {env} --resume a" in run("train --resume a")[2]
+    assert "--env" in run("eval a")[2] and "--env" in run("record a")[2]
+    assert run("plot a")[0] == 0 and "my_envs" not in sys.modules
+    assert "Trained 32 steps" in run(f"train {env} --resume a --total-steps 64")[1]
+    assert "Episode length: 7 " in run(f"eval a --env {env} --episodes 2")[1]
+    assert "7 steps" in run(f"record a --env {env}")[1]
+
+
+def test_a_mistake_in_ones_own_env_is_placed(run, own_module):
+    assert run("train my_envs:broken")[2].endswith("my_envs.py, line 7)\n")
+    assert "line" not in run("train my_envs:absent")[2]
 
 
 def test_the_command_line_goes_over_a_windows_config_which_goes_over_the_preset(run):
@@ -164,13 +201,14 @@ def test_a_bad_config_gets_its_cause(run, content, said):
     assert code == 2 and said in errors
 
 
-def test_seeds_stop_together_resume_and_match_single_runs(run):
+def test_seeds_stop_together_resume_and_match_single_runs(run, monkeypatch):
     def stop_once_training():
-        while not (Path("many/seed-4/best.safetensors").exists() or over.wait(0.01)):
+        while not (any(Path("many").glob("*/best.safetensors")) or over.wait(0.01)):
             pass
         if not over.is_set():
             os.kill(os.getpid(), signal.SIGTERM)
 
+    monkeypatch.setattr(machine, "usable_cores", lambda: 2)  # so that one seed has to wait
     over, common = threading.Event(), f"train CartPole-v1 {SMALL} --no-preset --log-every 3200"
     (watcher := threading.Thread(target=stop_once_training)).start()
     try:
@@ -179,6 +217,7 @@ def test_seeds_stop_together_resume_and_match_single_runs(run):
         over.set()
         watcher.join()
     steps = max(pyacrl.load(each).num_timesteps for each in Path("many").glob("*/latest.*")) + 3200
+    monkeypatch.setattr(machine, "usable_cores", lambda: 1)
     code, output, _ = run(f"train --resume many --total-steps {steps}")
     scores = [json.loads(path.read_text())["mean"] for path in Path("many").glob("*/score.json")]
     assert code == 0 and f"over 3 seeds: {statistics.describe_mean(sorted(scores))}" in output

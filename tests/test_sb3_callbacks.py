@@ -130,7 +130,6 @@ def test_evaluating_on_the_training_env_itself():
 
 
 def test_the_progress_bar_counts_every_step():
-    pytest.importorskip("tqdm")
     bar = callbacks.ProgressBarCallback()
     with pytest.warns(Warning, match="experimental"):
         build(pyacrl.sb3, "PPO", short())[0].learn(96, bar)

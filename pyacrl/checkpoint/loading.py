@@ -20,15 +20,17 @@ from pyacrl.config import CONFIGS
 from pyacrl.envs import NativeVectorEnv
 from pyacrl.envs.opening import EnvLike, env_name
 from pyacrl.files import PathLike
+from pyacrl.networks.default import NETWORK_SETTINGS
 from pyacrl.rollout.sources import NativeSource
 from pyacrl.runs.folder import checkpoint_at
+from pyacrl.spaces import action_layout
 from pyacrl.training import placement
-from pyacrl.training.agent import _NETWORK_SETTINGS, Agent
+from pyacrl.training.agent import Agent
 from pyacrl.training.metrics import Metrics
 from pyacrl.training.workers import AsyncEngine
 
 # The saved arrays mean something only under these settings.
-_FIXED = (*_NETWORK_SETTINGS, "normalize", "optimizer")
+_FIXED = (*NETWORK_SETTINGS, "normalize", "optimizer")
 
 
 def load(
@@ -45,6 +47,17 @@ def load(
             f"or {saved.trainer.__name__}.load() to do without what that class changes"
         )
     return saved.restore(saved.trainer, env, policy, changes)
+
+
+class _StandIn(gymnasium.Env[Any, Any]):
+    """Enough of an env to build an agent on. It cannot be played."""
+
+    def __init__(self, observed: spaces.Space, acted: spaces.Space, is_masked: bool) -> None:
+        self.observation_space, self.action_space = observed, acted
+        self._info = {"action_mask": np.ones(action_layout(acted).choices)} if is_masked else {}
+
+    def reset(self, **_: Any) -> tuple[Any, Tree]:
+        return self.observation_space.sample(), self._info
 
 
 class Checkpoint:
@@ -93,14 +106,13 @@ class Checkpoint:
     def player(self, env: EnvLike | None) -> Agent[Any]:
         """The agent with the least that it needs to act, however large its training was."""
         least = {"num_envs": 1, "num_workers": 1, "device": "auto", "engine": "auto", "verbose": 0}
+        if callable(env):  # only an id can come from EnvPool
+            least["vectorization_mode"] = "auto"
         changes = {name: value for name, value in least.items() if name in self.settings}
         return self.restore(self.trainer, env, None, changes)
 
     def stand_in_env(self) -> gymnasium.Env[Any, Any]:
-        """Has the saved spaces and cannot be played."""
-        env: gymnasium.Env[Any, Any] = gymnasium.Env()
-        env.observation_space, env.action_space = self.spaces
-        return env
+        return _StandIn(self.spaces[0], self.spaces[1], self.tree["is_masked"])
 
     def path_with(self, suffix: str) -> Path:
         return self.path.with_name(self.path.name.removesuffix(".safetensors") + suffix)
@@ -118,7 +130,7 @@ class Checkpoint:
                 raise ValueError(f"{name} cannot change: {self.path} has {saved[name]!r}")
         if isinstance(env, VectorEnv) and "num_envs" not in changes:
             del settings["num_envs"]
-        return {k: v for k, v in settings.items() if policy is None or k not in _NETWORK_SETTINGS}
+        return {k: v for k, v in settings.items() if policy is None or k not in NETWORK_SETTINGS}
 
     def _env(self, settings: Tree) -> EnvLike:
         env_id: str | None = self.tree["env"]["id"]
@@ -132,12 +144,12 @@ class Checkpoint:
         if env_id is None:
             raise TypeError(
                 f"{self.path} was trained on a {self.tree['env']['name']} that was not made from "
-                "an id: pass the env"
+                "an id: pass the env (env= in Python, --env to a command)"
             )
         if ":" in env_id:
             raise TypeError(
-                f"the env of {self.path}, {env_id!r}, would import a module: pass that id as the "
-                "env if you trust it"
+                f"the env of {self.path}, {env_id!r}, would import a module: if you trust it, "
+                "pass that id as the env (env= in Python, --env to a command)"
             )
         return env_id
 
@@ -149,6 +161,11 @@ class Checkpoint:
                 raise ValueError(
                     f"{self.path} has the {role} space {old}, but {env_name(envs)} has {new}"
                 )
+        if tree["is_masked"] and agent.config.action_masks and not agent.buffer.is_masked:
+            raise ValueError(
+                f"{self.path} was trained with action masks, but {env_name(envs)} gives none: "
+                "load it with action_masks=False to do without"
+            )
         self._require_fit(agent.policy.state_dict(), tree["policy"])
         self._copy(saving.optimizer_arrays(agent), tree["optimizer"])
         self._copy(saving.statistics_arrays(agent.buffer), tree["statistics"])
@@ -209,6 +226,5 @@ def _start_new_streams(agent: Agent[Any]) -> None:
     if isinstance(engine, AsyncEngine):
         engine._hire()
         for worker in engine.workers:
-            worker.cursor.seed, worker.buffer.arrays["key"][0] = random.integers(
-                2**30, size=2
-            ).tolist()
+            seeds = random.integers(2**30, size=2).tolist()
+            worker.cursor.seed, worker.buffer.arrays["key"][0] = seeds

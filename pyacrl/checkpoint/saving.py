@@ -12,7 +12,7 @@ from pyacrl.checkpoint import container, spaces
 from pyacrl.checkpoint.container import Tree
 from pyacrl.envs import NativeVectorEnv
 from pyacrl.envs.opening import env_name
-from pyacrl.rollout.buffer import RolloutBuffer
+from pyacrl.rollout.buffer import _NORMALIZATION, RolloutBuffer
 from pyacrl.rollout.sources import NativeSource
 from pyacrl.training.episodes import EpisodeEngine
 from pyacrl.versions import versions
@@ -20,7 +20,6 @@ from pyacrl.versions import versions
 if TYPE_CHECKING:
     from pyacrl.training.agent import Agent
 
-_STATISTICS = ("observation_moments", "observation_scale", "return_moments", "reward_scale")
 _NOT_OF_THE_TASK = ("num_envs", "device", "threads", "render_mode", "autoreset_mode")
 
 
@@ -40,6 +39,7 @@ def snapshot(agent: "Agent[Any]") -> bytes:
         "env": _env(agent),
         "observation_space": spaces.describe(agent.envs.single_observation_space),
         "action_space": spaces.describe(agent.envs.single_action_space),
+        "is_masked": agent.buffer.is_masked,
         "network": "default" if agent._default_layers == repr(agent.policy) else "own",
         "policy": dict(weights),
         "optimizer": optimizer_arrays(agent),
@@ -68,7 +68,7 @@ def optimizer_arrays(agent: "Agent[Any]") -> Tree:
 
 
 def statistics_arrays(buffer: RolloutBuffer) -> Tree:
-    return {name: buffer.arrays[name] for name in _STATISTICS if name in buffer.arrays}
+    return {name: buffer.arrays[name] for name in _NORMALIZATION if name in buffer.arrays}
 
 
 def key_arrays(agent: "Agent[Any]") -> Tree:
@@ -79,8 +79,7 @@ def key_arrays(agent: "Agent[Any]") -> Tree:
 
 
 def episode_arrays(agent: "Agent[Any]") -> Tree:
-    source = agent._engine.source
-    return {"observations": source.observations, "carries": agent.buffer.arrays["carries"]}
+    return {"observations": agent._engine.source.observations} | agent.buffer.carried
 
 
 def task_of(envs: NativeVectorEnv) -> Tree:

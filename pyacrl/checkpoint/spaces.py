@@ -69,8 +69,8 @@ def rebuild(data: Tree) -> Any:
 
 
 def outline(space: Space) -> Any:
-    """What a network depends on: a Box's bounds and dtype may change under it."""
-    if isinstance(space, spaces.Box):
+    """What a network depends on. A Box's bounds and dtype count only if it may hold pixels."""
+    if isinstance(space, spaces.Box) and space.dtype != np.uint8:
         return space.shape
     if isinstance(space, spaces.Dict):
         return [(key, outline(each)) for key, each in space.items()]

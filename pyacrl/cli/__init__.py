@@ -1,9 +1,14 @@
 """The `pyacrl` command."""
 
 import importlib
+import os
+import site
 import sys
+import sysconfig
+import traceback
 from collections.abc import Sequence
 
+import pyacrl
 from pyacrl.cli.arguments import Parser
 
 _COMMANDS = {
@@ -39,10 +44,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         text = str(error)
         if isinstance(error, OSError) and error.filename is not None:
             text = f"{error.filename}: {error.strerror}"
-        message = " ".join([*text.split(), *getattr(error, "__notes__", [])])
+        message = " ".join([*text.split(), *getattr(error, "__notes__", []), *_own_line(error)])
         print(f"pyacrl: error: {message}", file=sys.stderr)
         return 2
     return 0
+
+
+def _own_line(error: Exception) -> list[str]:
+    """Where the error last passed through the user's own code, such as an env's, if it did."""
+    libraries = *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")
+    folders = tuple(each + os.sep for each in (*libraries, *pyacrl.__path__))
+    return [
+        f"({frame.filename}, line {frame.lineno})"
+        for frame in traceback.extract_tb(error.__traceback__)
+        if os.path.isabs(frame.filename) and not frame.filename.startswith(folders)
+    ][-1:]
 
 
 def _is_explained(error: Exception) -> bool:

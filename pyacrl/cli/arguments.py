@@ -1,6 +1,8 @@
 """What the commands' parsers share."""
 
 import argparse
+import os
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -16,6 +18,13 @@ class Parser(argparse.ArgumentParser):
         raise ValueError(f"{message}; see `{self.prog} --help`")
 
 
+def named_env(env: str) -> str:
+    """Lets `module:name` find a module in the working folder, which can hide no installed one."""
+    if ":" in env and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return env
+
+
 def checkpoint_parser(command: str, description: str) -> Parser:
     parser = Parser(f"pyacrl {command}", description=description)
     parser.add_argument("run", type=Path, help="a run folder or a checkpoint")
@@ -25,7 +34,7 @@ def checkpoint_parser(command: str, description: str) -> Parser:
 
 def add_playing(parser: Parser, episodes: int) -> None:
     parser.add_argument("--episodes", type=int, default=episodes, help="default: %(default)s")
-    parser.add_argument("--env", help="an id to play in place of the one trained on")
+    parser.add_argument("--env", type=named_env, help="an id or module:name to play on")
     parser.add_argument("--seed", type=int, help="episode i starts from this plus i")
     parser.add_argument("--stochastic", action="store_true", help="sample the actions")
 

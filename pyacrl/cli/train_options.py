@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 import tyro
 
 from pyacrl import checks
-from pyacrl.cli.arguments import Parser
+from pyacrl.cli.arguments import Parser, named_env
 from pyacrl.config import CONFIGS
 from pyacrl.presets import all_presets
 from pyacrl.runs.folder import CONFIG
@@ -57,7 +58,9 @@ def parse(arguments: Sequence[str]) -> Request:
     if early.resume:
         _require_same_run(job, earlier, folder)
         if ":" in job.env and not trusts_env:
-            raise ValueError(f"{job.env!r} imports a module: name it as the env if you trust it")
+            command = shlex.join(["pyacrl", "train", job.env, "--resume", str(folder)])
+            raise ValueError(f"this run's env imports a module; if you trust it: {command}")
+    named_env(job.env)
     return Request(job, folder, bool(early.resume), trusts_env)
 
 
@@ -88,7 +91,7 @@ def _read(arguments: Sequence[str], job: Job) -> tuple[str, Job]:
         """Train an agent in a run folder, and evaluate it.
 
         Args:
-            env: A native or Gymnasium id, such as CartPole-v1.
+            env: An id, such as CartPole-v1, or module:name for an env of your own.
             algo: The algorithm. It decides which settings there are.
             out: A new folder for the run; by default, the next free one under runs/.
             resume: Go on with the run in this folder, or without a value, the one in --out.

@@ -54,7 +54,7 @@ def open_envs(
         return _open_pool(env, num_envs, threads, seed)
     if mode == "auto" and isinstance(env, str) and env in native_envs():
         return make_vec(env, num_envs, threads=threads)
-    make = functools.partial(_make_one, env)
+    make = functools.partial(make_one, env)
     return WorkerEnvs(make, num_envs) if mode == "async" else LocalEnvs(make, num_envs)
 
 
@@ -94,13 +94,18 @@ def autoreset_mode(envs: Vector) -> AutoresetMode:
     return AutoresetMode(mode)
 
 
-def _make_one(env: str | Callable[[], Env]) -> Env:
+def make_one(env: str | Callable[..., Env], **keywords: Any) -> Env:
+    """In `module:name`, the name is the module's env class or function, or an id it registers."""
+    if isinstance(env, str) and ":" in env:
+        module, _, name = env.partition(":")
+        found = getattr(importlib.import_module(module), name, None)
+        env = found if callable(found) else env
     if not isinstance(env, str):
-        if not isinstance(one := env(), gymnasium.Env):
+        if not isinstance(one := env(**keywords), gymnasium.Env):
             raise TypeError(f"the env function must return a gymnasium.Env, not {one!r}")
         return one
     try:
-        return gymnasium.make(env)
+        return gymnasium.make(env, **keywords)
     except gymnasium.error.UnregisteredEnv:
         raise _unknown(env) from None
 

@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
-from gymnasium.vector import VectorWrapper
+from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 from pyacrl import extras
 from pyacrl.envs import NativeVectorEnv
-from pyacrl.envs.opening import Vector, env_name
+from pyacrl.envs.opening import Vector, env_name, make_one
 from pyacrl.files import write_atomically
 from pyacrl.training.agent import Agent
 from pyacrl.training.evaluation import Evaluation
@@ -30,17 +29,19 @@ class _Filmed(VectorWrapper):
 
     def reset(self, **arguments: Any) -> Any:
         self._steps = 0
-        return self._shoot(self.env.reset(**arguments))
+        return self.env.reset(**arguments)
 
     def step(self, actions: Any) -> Any:
-        *outcome, truncated, info = self._shoot(self.env.step(actions))
+        if not self._steps:  # not at the reset, since one may only be a look for action masks
+            self._shoot()
+        *outcome, truncated, info = self.env.step(actions)
+        self._shoot()
         self._steps += 1
         return *outcome, truncated | (self._steps >= self._max_steps), info
 
-    def _shoot(self, outcome: Any) -> Any:
+    def _shoot(self) -> None:
         frames: Any = self.env.render()
         self._add(np.ascontiguousarray(frames[0]))
-        return outcome
 
 
 def record(
@@ -63,7 +64,7 @@ def _drawable(agent: Agent[Any]) -> Vector:
     if isinstance(agent.envs, NativeVectorEnv):
         extras.require("pygame", "video")
         return agent.envs.sibling(1, render_mode="rgb_array", device="cpu")
-    return gymnasium.make_vec(str(agent._env), 1, "sync", render_mode="rgb_array")
+    return SyncVectorEnv([lambda: make_one(str(agent._env), render_mode="rgb_array")])
 
 
 @contextlib.contextmanager
