@@ -1,0 +1,1 @@
+from pyacrl.native._baseline import *  # noqa: F403
