@@ -1,6 +1,7 @@
 """Where native arrays live: NumPy arrays on the host, torch tensors on a CUDA device."""
 
 import functools
+import os
 import sys
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -160,6 +161,8 @@ def parse_device(device: "str | torch.device") -> "torch.device":
             raise RuntimeError(f"device {str(device)!r} is not available: {cause}")
         if (parsed.index or 0) >= (count := torch.cuda.device_count()):
             raise RuntimeError(f"device {str(device)!r} is not available: there are {count} GPUs")
+        if parsed.index is None and not torch.cuda.current_device():  # under torchrun, a card each
+            parsed = torch.device("cuda", int(os.environ.get("LOCAL_RANK") or 0) % count)
     elif parsed.type != getattr(torch.accelerator.current_accelerator(True), "type", None):
         raise RuntimeError(f"device {str(device)!r} is not available on this machine")
     return torch.empty(0, device=parsed).device

@@ -83,7 +83,9 @@ class Config:
     cuda_graphs: bool = True
     """Capture the rollout and the update as CUDA graphs."""
     threads: int | None = None
-    """CPU threads; by default, every core that the process may use."""
+    """CPU threads; by default, every core that the process may use, shared among local ranks."""
+    distributed: bool = True
+    """Under torchrun, the ranks train one agent together. Without this, each trains its own."""
     verbose: int = 0
     """1 prints the choices made and a progress line each second."""
 

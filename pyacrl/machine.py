@@ -6,6 +6,7 @@ from pathlib import Path
 from pyacrl import checks
 
 MAX_THREADS = 256
+_LOCAL_RANKS = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)  # torchrun's, on this machine
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -14,9 +15,9 @@ def usable_cores() -> int:
 
 
 def thread_count(threads: int | None) -> int:
-    """The setting, or every core in this process's affinity mask."""
+    """The setting, or this rank's share of the cores in the process's affinity mask."""
     if threads is None:
-        return min(usable_cores(), MAX_THREADS)
+        return min(usable_cores() // _LOCAL_RANKS or 1, MAX_THREADS)
     return checks.integer("threads", threads, high=MAX_THREADS)
 
 

@@ -19,7 +19,7 @@ class A2C(Agent[ActorCriticConfig]):
         log_probs = distribution.log_prob(batch.actions)
         advantages = batch.advantages
         if config.normalize_advantage:
-            advantages = losses.standardize(advantages)
+            advantages = self.standardize(advantages)
 
         policy = losses.policy_gradient_loss(log_probs, advantages)
         value = losses.value_loss(values, batch.returns)

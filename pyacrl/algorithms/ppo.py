@@ -21,7 +21,7 @@ class PPO(Agent[PPOConfig]):
         log_probs = distribution.log_prob(batch.actions)
         advantages = batch.advantages
         if config.normalize_advantage:
-            advantages = losses.standardize(advantages)
+            advantages = self.standardize(advantages)
 
         policy = losses.clipped_surrogate_loss(log_probs, batch.log_probs, advantages, clip_range)
         value = losses.value_loss(values, batch.returns, batch.values, config.clip_range_vf)

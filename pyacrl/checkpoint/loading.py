@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from pyacrl.spaces import action_layout
 from pyacrl.training import placement
 from pyacrl.training.agent import Agent
 from pyacrl.training.metrics import Metrics
+from pyacrl.training.ranks import Ranks, join
 from pyacrl.training.workers import AsyncEngine
 
 # The saved arrays mean something only under these settings.
@@ -40,7 +42,7 @@ def load(
 
     `env` is needed where the env had no id, and `policy` where the module was your own.
     """
-    saved = Checkpoint(path)
+    saved = Checkpoint(path, join(changes.setdefault("distributed", True)))
     if subclass := saved.tree["subclass"]:
         raise TypeError(
             f"{path} was saved by the class {subclass}: call {subclass}.load(), "
@@ -61,9 +63,18 @@ class _StandIn(gymnasium.Env[Any, Any]):
 
 
 class Checkpoint:
-    def __init__(self, path: PathLike) -> None:
-        self.path: Path = checkpoint_at(path)
-        self.tree = tree = container.read(self.path)
+    def __init__(self, path: PathLike, ranks: Ranks | None = None) -> None:
+        """With `ranks`, rank 0 reads the file for them all: it may only just have written it."""
+        ranks, found = ranks or Ranks(), None
+        with ranks.together("load a checkpoint"):
+            advice = ": for an agent of each rank's own, pass distributed=False"
+            ranks.require_same({"the checkpoint": os.fspath(path)}, advice)
+            if ranks.rank == 0:
+                found = (file := checkpoint_at(path)), container.read(file)
+            found = ranks.collect("sharing a checkpoint", found)[0]
+        assert found is not None
+        self.path: Path = found[0]
+        self.tree = tree = found[1]
         config = CONFIGS.get(tree["algorithm"])
         known = {field.name for field in dataclasses.fields(config)} if config else set()
         unknown = [name for name in tree["settings"] if name not in known]
@@ -140,7 +151,8 @@ class Checkpoint:
                 return env_id  # the agent puts such envs on whichever device it picks
             device = "cpu" if settings["device"] == "auto" else settings["device"]
             storage = placement.storage_device(parse_device(device))
-            return envs.sibling(settings["num_envs"], device=storage)
+            count = join(settings["distributed"]).share("num_envs", settings["num_envs"])
+            return envs.sibling(count, device=storage)
         if env_id is None:
             raise TypeError(
                 f"{self.path} was trained on a {self.tree['env']['name']} that was not made from "
@@ -173,14 +185,27 @@ class Checkpoint:
         _fill_progress(agent, tree["progress"])
 
         has_same_seed = agent.config.seed == tree["settings"]["seed"]
+        own = self._streams_of(agent.ranks)
         if has_same_seed:
-            self._copy(saving.key_arrays(agent), tree["random"]["keys"])
+            self._copy(saving.key_arrays(agent), own["keys"])
             agent._predict_random.bit_generator.state = tree["random"]["predict"]
-        if not (has_same_seed and self._continue_episodes(agent)) and agent.num_timesteps:
+        if not (has_same_seed and self._continue_episodes(agent, own)) and agent.num_timesteps:
             _start_new_streams(agent)
+        if agent.ranks.size > 1:
+            agent._engine.streams_by_rank = agent.ranks.collect(
+                "loading", saving.own_streams(agent)
+            )
 
-    def _continue_episodes(self, agent: Agent[Any]) -> bool:
-        episodes, cursor = self.tree["episodes"], agent._engine.cursor
+    def _streams_of(self, ranks: Ranks) -> Tree:
+        """Episodes go on only under as many ranks as played them."""
+        tree = self.tree
+        if len(tree.get("ranks") or ()) == ranks.size:
+            return dict(tree["ranks"][ranks.rank])
+        keys = {name: key ^ ranks.rank for name, key in tree["random"]["keys"].items()}
+        return {"keys": keys, "episodes": tree["episodes"] if ranks.size == 1 else None}
+
+    def _continue_episodes(self, agent: Agent[Any], own: Tree) -> bool:
+        episodes, cursor = own["episodes"], agent._engine.cursor
         if (
             episodes is None
             or not isinstance(cursor.source, NativeSource)
@@ -222,7 +247,7 @@ def _start_new_streams(agent: Agent[Any]) -> None:
     """For envs that must start again: the run's own seed would replay its first episodes."""
     engine = agent._engine
     random = np.random.default_rng([agent.config.seed, agent.num_timesteps])
-    engine.cursor.seed = int(random.integers(2**30))
+    engine.cursor.seed = int(random.integers(2**30)) + agent.ranks.rank * agent.envs.num_envs
     if isinstance(engine, AsyncEngine):
         engine._hire()
         for worker in engine.workers:

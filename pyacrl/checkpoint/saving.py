@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from pyacrl.arrays import to_numpy
 from pyacrl.checkpoint import container, spaces
 from pyacrl.checkpoint.container import Tree
 from pyacrl.envs import NativeVectorEnv
@@ -48,7 +49,8 @@ def snapshot(agent: "Agent[Any]") -> bytes:
             "keys": key_arrays(agent),
             "predict": agent._predict_random.bit_generator.state,
         },
-        "episodes": _episodes_under_way(agent),
+        "episodes": _episodes_under_way(agent) if agent.ranks.size == 1 else None,
+        "ranks": agent._engine.streams_by_rank,
         "progress": _progress(agent),
     }
     workers = getattr(agent._engine, "workers", None)  # they run on during a callback
@@ -80,6 +82,17 @@ def key_arrays(agent: "Agent[Any]") -> Tree:
 
 def episode_arrays(agent: "Agent[Any]") -> Tree:
     return {"observations": agent._engine.source.observations} | agent.buffer.carried
+
+
+def own_streams(agent: "Agent[Any]") -> Tree:
+    """A copy, on the host, of what differs between the ranks of a data-parallel job."""
+
+    def copy(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {name: copy(each) for name, each in node.items()}
+        return to_numpy(node).copy() if hasattr(node, "shape") else node
+
+    return {"keys": copy(key_arrays(agent)), "episodes": copy(_episodes_under_way(agent))}
 
 
 def task_of(envs: NativeVectorEnv) -> Tree:

@@ -1,5 +1,6 @@
 """What every trainer shares: setting up, the training loop, and using the policy."""
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -26,10 +27,8 @@ from pyacrl.networks.default import NETWORK_SETTINGS, default_policy
 from pyacrl.networks.distributions import Distribution
 from pyacrl.networks.protocol import run_policy
 from pyacrl.presets import preset
-from pyacrl.rollout.actors import travels_raw
 from pyacrl.rollout.batch import Batch
 from pyacrl.rollout.buffer import RolloutBuffer
-from pyacrl.rollout.sequences import sequence_minibatches
 from pyacrl.spaces import action_layout, observation_layout
 from pyacrl.training import inference, placement
 from pyacrl.training.engine import Engine
@@ -38,11 +37,14 @@ from pyacrl.training.fusion import FusedUpdate
 from pyacrl.training.loop import Callbacks, Loop, Progress
 from pyacrl.training.metrics import Metrics
 from pyacrl.training.optimizer import Loss, Optimizer
+from pyacrl.training.parallel import ParallelEngine
+from pyacrl.training.ranks import Ranks, job_size, join
 
 logger = logging.getLogger("pyacrl")
 ConfigType = TypeVar("ConfigType", bound=Config)
 
 _NETWORK_SETTINGS = NETWORK_SETTINGS
+_EACH_RANKS = ("seed", "device", "threads", "verbose")  # settings on which ranks may differ
 
 
 class Agent(Generic[ConfigType]):
@@ -54,25 +56,33 @@ class Agent(Generic[ConfigType]):
     descends_actor: ClassVar[bool] = True  # or else the optimiser moves the critic alone
 
     def __init__(self, env: EnvLike, *, policy: nn.Module | None = None, **settings: Any) -> None:
-        env = adapted(env)
-        config = self._resolve(env, policy, settings)
-        self._config = config
-        self._env = env
-        # Unrelated streams, so that seed 1's env 0 is not seed 0's env 1.
-        weights_seed, noise_seed, env_seed, self._evaluation_seed, predict_seed = (
-            int(word) >> 2 for word in np.random.SeedSequence(config.seed).generate_state(5)
-        )
-        self._predict_random = np.random.default_rng(predict_seed)
+        env = self._env = adapted(env)
+        self.ranks = self._join(settings.get("distributed", True))
+        with contextlib.ExitStack() as undo:
+            with self.ranks.together("make an agent"):
+                config = self._config = self._resolve(env, policy, settings)
+                count = self.ranks.share("num_envs", config.num_envs)
+                # Unrelated streams, so that seed 1's env 0 is not seed 0's env 1.
+                weights_seed, noise_seed, env_seed, self._evaluation_seed, predict_seed = (
+                    int(word) >> 2 for word in np.random.SeedSequence(config.seed).generate_state(5)
+                )
+                self._predict_random = np.random.default_rng(predict_seed)
+                env_seed += self.ranks.rank * count  # the job's env i has one seed, however shared
+                mode = config.vectorization_mode
+                self.envs = open_envs(env, count, config.threads, mode, env_seed)
+                if self.envs is not env:
+                    undo.callback(lambda: self.envs.close())  # whichever they are by then
+                self._set_up(policy, weights_seed, noise_seed ^ self.ranks.rank, env_seed)
+            undo.pop_all()
 
-        self.envs = open_envs(
-            env, config.num_envs, config.threads, config.vectorization_mode, env_seed
-        )
-        try:
-            self._set_up(policy, weights_seed, noise_seed, env_seed)
-        except BaseException:
-            if self.envs is not env:
-                self.envs.close()
-            raise
+    def _join(self, is_distributed: bool) -> Ranks:
+        can_share = self.engine_class is Engine and self.descends_actor
+        if checks.flag("distributed", is_distributed) and not can_share and job_size() > 1:
+            raise ValueError(
+                f"{self.name.upper()} cannot train on {job_size()} ranks; PPO and A2C can. "
+                "With distributed=False, each rank trains an agent of its own"
+            )
+        return join(is_distributed)
 
     @torch.inference_mode(False)  # or the weights could never be trained
     def _set_up(
@@ -92,10 +102,10 @@ class Agent(Generic[ConfigType]):
         storage = placement.storage_device(self.device)
         is_own = isinstance(self._env, str)
         if is_own and isinstance(self.envs, NativeVectorEnv) and storage != "cpu":
-            self.envs = self.envs.sibling(config.num_envs, device=storage)
+            self.envs = self.envs.sibling(self.envs.num_envs, device=storage)
         self.buffer = RolloutBuffer(
             config.n_steps,
-            config.num_envs,
+            self.envs.num_envs,
             *layouts,
             gamma=config.gamma,
             gae_lambda=getattr(config, "gae_lambda", 1.0),
@@ -113,7 +123,8 @@ class Agent(Generic[ConfigType]):
         self._player = inference.Player(self.buffer)
         self._progress = Progress()
         self._learning = threading.Lock()
-        self._engine = self.engine_class(self, env_seed)
+        engine_class = self.engine_class if self.ranks.size == 1 else ParallelEngine
+        self._engine = engine_class(self, env_seed)
 
     def _resolve(
         self, env: EnvLike, policy: nn.Module | None, settings: dict[str, Any]
@@ -130,12 +141,18 @@ class Agent(Generic[ConfigType]):
             if ignored := [name for name in _NETWORK_SETTINGS if name in settings]:
                 raise ValueError(f"{ignored[0]} shapes the default network, so not with policy=")
         if isinstance(env, VectorEnv):
-            if settings.get("num_envs", env.num_envs) != env.num_envs:
-                raise ValueError(f"num_envs is {config.num_envs}, but the env has {env.num_envs}")
-            config = dataclasses.replace(config, num_envs=env.num_envs)
-        if config.seed is None:
-            config = dataclasses.replace(config, seed=secrets.randbits(63))
-        return config  # type: ignore[no-any-return]
+            total = env.num_envs * self.ranks.size
+            if settings.get("num_envs", total) != total:
+                each = f" on each of {self.ranks.size} ranks" if self.ranks.size > 1 else ""
+                raise ValueError(
+                    f"num_envs is {config.num_envs}, but the env has {env.num_envs}{each}"
+                )
+            config = dataclasses.replace(config, num_envs=total)
+        shared = {name: value for name, value in vars(config).items() if name not in _EACH_RANKS}
+        self.ranks.require_same({"the algorithm": self.name} | shared)
+        seed = secrets.randbits(63) if config.seed is None else config.seed
+        seed = self.ranks.collect("sharing the seed", seed)[0]
+        return dataclasses.replace(config, seed=seed)  # type: ignore[no-any-return]
 
     def _choose_device(self, policy: nn.Module, env_device: str) -> torch.device:
         homes = [*(str(parameter.device) for parameter in policy.parameters()), env_device]
@@ -165,7 +182,8 @@ class Agent(Generic[ConfigType]):
         """`pyacrl.load`, into this class."""
         from pyacrl.checkpoint.loading import Checkpoint  # which builds on this module
 
-        return cast(Self, Checkpoint(path).restore(cls, env, policy, changes))
+        saved = Checkpoint(path, join(changes.setdefault("distributed", True)))
+        return cast(Self, saved.restore(cls, env, policy, changes))
 
     @property
     def config(self) -> ConfigType:
@@ -202,7 +220,7 @@ class Agent(Generic[ConfigType]):
 
     def say(self, message: str, level: int = logging.INFO) -> None:
         logger.log(level, message)
-        if self.config.verbose and level < logging.WARNING:
+        if self.config.verbose and not self.ranks.rank and level < logging.WARNING:
             print(message, flush=True)
 
     # What an algorithm defines.
@@ -239,13 +257,12 @@ class Agent(Generic[ConfigType]):
         return outputs.distribution(actions, batch.action_masks), outputs.values
 
     def minibatches(self, batch_size: int | None = None) -> Iterator[Batch]:
-        buffer, encode = self.buffer, not travels_raw(self.buffer, self.device)
-        if buffer.state_size:
-            batches = sequence_minibatches(buffer, batch_size, encode)
-        else:
-            batches = buffer.minibatches(batch_size, encode=encode)
-        moved = (batch.to(self.device) for batch in batches)
-        return moved if encode else (x._replace(observations=x.observations.float()) for x in moved)
+        """One shuffled epoch. In a data-parallel job, this rank's share of each minibatch."""
+        return self._engine.minibatches(batch_size)
+
+    def standardize(self, advantages: Tensor) -> Tensor:
+        """Mean 0 and standard deviation 1, over every rank's share of the minibatch."""
+        return self._engine.standardize(advantages)
 
     # What users call.
 
@@ -340,12 +357,16 @@ class Agent(Generic[ConfigType]):
         if mode == "auto" and isinstance(env, str) and env in native_envs():
             count = 4096
         else:  # more copies help only where they step side by side
-            count = config.num_envs if is_own and type(self.envs) is not LocalEnvs else 1
+            count = self.envs.num_envs if is_own and type(self.envs) is not LocalEnvs else 1
         return open_envs(env, min(episodes, count), config.threads, mode, seed, for_training=False)
 
     def save(self, path: PathLike) -> None:
-        """Writes one file from which `pyacrl.load` goes on. A failure leaves any old file whole."""
-        write_atomically(path, snapshot(self))
+        """Writes one file from which `pyacrl.load` goes on. A failure leaves any old file whole.
+
+        In a data-parallel job rank 0 writes it, and waits for no other rank.
+        """
+        if self.ranks.rank == 0:
+            write_atomically(path, snapshot(self))
 
     def close(self) -> None:
         """Closes the envs, if the agent made them."""

@@ -2,18 +2,20 @@
 
 import math
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from pyacrl import native
+from pyacrl import losses, native
 from pyacrl.envs.opening import env_name
-from pyacrl.rollout.actors import Actor, FusedActor, RecurrentActor, TorchActor
+from pyacrl.rollout.actors import Actor, FusedActor, RecurrentActor, TorchActor, travels_raw
+from pyacrl.rollout.batch import Batch
 from pyacrl.rollout.buffer import RolloutBuffer
 from pyacrl.rollout.collector import collect
 from pyacrl.rollout.cursor import EnvCursor
-from pyacrl.rollout.sequences import is_padded
+from pyacrl.rollout.sequences import is_padded, sequence_minibatches
 from pyacrl.rollout.sources import NativeSource, Source, source_for
 from pyacrl.training import fusion
 from pyacrl.training.graphs import Graphs
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
     from pyacrl.training.agent import Agent
 
 # The methods that the fused update stands in for.
-DEFINITION = ("loss", "update", "forward", "minibatches")
+DEFINITION = ("loss", "update", "forward", "minibatches", "standardize")
 
 
 class Engine:
@@ -34,6 +36,7 @@ class Engine:
     actor: Actor
     graphs: Graphs
     unfused_because: str | None = None
+    streams_by_rank: list[dict[str, Any]] | None = None  # of a data-parallel job, to be saved
 
     def __init__(self, agent: "Agent[Any]", env_seed: int) -> None:
         # Weak, so that dropping an agent frees its memory at once.
@@ -99,6 +102,19 @@ class Engine:
         cursor.is_in_step = True
         return Iteration(steps, learning_rate, report, measured)
 
+    def minibatches(self, batch_size: int | None) -> Iterator[Batch]:
+        buffer, device = self._agent.buffer, self._agent.device
+        encode = not travels_raw(buffer, device)
+        if buffer.state_size:
+            batches = sequence_minibatches(buffer, batch_size, encode)
+        else:
+            batches = buffer.minibatches(batch_size, encode=encode)
+        moved = (batch.to(device) for batch in batches)
+        return moved if encode else (x._replace(observations=x.observations.float()) for x in moved)
+
+    def standardize(self, advantages: Tensor) -> Tensor:
+        return losses.standardize(advantages)
+
     def close(self) -> None:
         """Closes any envs that the engine made for itself."""
 
@@ -117,11 +133,15 @@ class Engine:
         if rows is not None and len(rows) == 0:
             return steps, {}
         measured = agent.before_descent()
-        has_fixed_shape = agent.is_capturable and not (self.source.has_gaps or is_padded(buffer))
-        self.graphs.run("update", self._update, self.unfused_because is None, has_fixed_shape)
+        is_fused = self.unfused_because is None
+        self.graphs.run("update", self._update, is_fused, self._has_fixed_shape())
         if buffer.normalizes_observations:
             self._absorb_observations()
         return steps, measured
+
+    def _has_fixed_shape(self) -> bool:
+        agent = self._agent
+        return agent.is_capturable and not (self.source.has_gaps or is_padded(agent.buffer))
 
     def _fill_buffer(self) -> int:
         return self._collect(self.actor, self._agent.buffer)

@@ -47,7 +47,7 @@ class Loop:
         if not all(map(callable, self._callbacks)):
             raise TypeError(f"callback must be a function of the metrics, not {callback!r}")
         self._after_callback = after_callback
-        self._is_verbose, self._first_step = config.verbose, progress.steps
+        self.is_verbose, self._first_step = config.verbose > 0, progress.steps
         self._start = self._now = self._last_shown = time.perf_counter()
 
     def count(self, iteration: Iteration) -> None:
@@ -64,7 +64,7 @@ class Loop:
         """Shows the latest metrics to the user. False if a callback asks to stop."""
         metrics = self.progress.metrics
         assert metrics is not None
-        if self._is_verbose and (self._now - self._last_shown > 1 or metrics.steps >= self.goal):
+        if self.is_verbose and (self._now - self._last_shown > 1 or metrics.steps >= self.goal):
             print(metrics, flush=True)
             self._last_shown = self._now
         if self._callbacks:

@@ -87,12 +87,15 @@ class Optimizer:
             torch.cat(
                 [gradient.to_dense().reshape(-1) for gradient in gradients], out=self.gradient
             )
-            measured = torch.stack([*loss[1:], torch.linalg.vector_norm(self.gradient)])
-            taken, *plan = self._judge(measured, kl_limit)
+            taken, *plan = self._judge(self._measure(loss), kl_limit)
             if not self._buffer.place.is_gpu and not taken:
                 return False
             self._descend(*plan)
         return True
+
+    def _measure(self, loss: Loss) -> Tensor:
+        """The terms to report, and the norm of `gradient`."""
+        return torch.stack([*loss[1:], torch.linalg.vector_norm(self.gradient)])
 
     def _judge(self, measured: Tensor, kl_limit: float) -> list[Any]:
         """The native plan for this step: numbers on the host, or scalar tensors on a GPU."""
