@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may use."""
+"""How many cores and how much memory this process may use, and how many ranks it runs beside."""
 
 import os
 from pathlib import Path
@@ -19,6 +19,11 @@ def thread_count(threads: int | None) -> int:
     if threads is None:
         return min(usable_cores() // _LOCAL_RANKS or 1, MAX_THREADS)
     return checks.integer("threads", threads, high=MAX_THREADS)
+
+
+def launched_ranks() -> int:
+    """How many processes torchrun, or a launcher like it, has started for this job."""
+    return int(os.environ.get("WORLD_SIZE") or 1) if "RANK" in os.environ else 1
 
 
 def host_memory() -> int:

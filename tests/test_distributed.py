@@ -4,7 +4,12 @@ import copy
 import itertools
 import os
 import signal
+import subprocess
+import sys
+import time
 import types
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,13 +17,15 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from oracle import NoiseEnv, ReferenceLearner, flat_weights, relative_error
-from ranks import Pair
+from ranks import LOOPBACK, Pair, free_port
 from scripted import counting_envs
 from torch import nn
 
 import pyacrl
+from pyacrl import cli
 from pyacrl.rollout.batch import Batch
 from pyacrl.rollout.buffer import STEP_FIELDS
+from pyacrl.runs.logs import read_curve
 
 SMALL = {"num_envs": 4, "n_steps": 16, "hidden": (8,), "threads": 1}
 
@@ -377,6 +384,61 @@ def test_rank_0_saves_and_a_resumed_job_equals_an_unbroken_one(pair, tmp_path, d
     for error in pair.outcomes(resume, [tmp_path / "by-0", tmp_path / "alone"]):
         assert "pass distributed=False" in str(error)
     assert all("missing" in str(x) for x in pair.outcomes(resume, [tmp_path / "missing"] * 2))
+
+
+def run_command(rank, arguments, is_signalled=False):
+    learn = pyacrl.A2C.learn
+
+    def learn_until_signalled(agent, callback):
+        def send(metrics):
+            if metrics.steps == 128:
+                signal.raise_signal(signal.SIGTERM)
+
+        return learn(agent, callback=[send, callback])
+
+    with mock.patch.object(pyacrl.A2C, "learn", learn_until_signalled if is_signalled else learn):
+        return cli.main(["train", *map(str, arguments)])
+
+
+def test_a_run_stopped_on_rank_1_is_resumed_bit_for_bit(pair, tmp_path):
+    options = ["CartPole-v1", "--algo", "a2c", "--no-preset", "--seed", 0, "--total-steps", 320]
+    options += ["--num-envs", 4, "--n-steps", 16, "--eval-episodes", 2, "--threads", 1, "--out"]
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    assert pair(run_command, [*options, whole]) == [0, 0]
+    assert pair(run_command, [*options, broken], True) == [128 + signal.SIGTERM, 0]
+    assert pyacrl.load(broken).num_timesteps == 128 and not (broken / "score.json").exists()
+    assert pair(run_command, ["--resume", broken]) == [0, 0]
+    assert torch.equal(state_of(pyacrl.load(broken)), state_of(pyacrl.load(whole)))
+    assert read_curve(broken, "value_loss") == read_curve(whole, "value_loss")
+    assert [steps for steps, _ in read_curve(whole, "entropy")] == [64, 128, 192, 256, 320]
+
+
+def test_seeds_are_refused_under_torchrun(monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert cli.main(["train", "CartPole-v1", "--seeds", "2"]) == 2
+    assert "without torchrun" in capsys.readouterr().err
+
+
+def test_torchrun_keeps_one_run_folder_and_saves_at_ctrl_c(tmp_path):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command += ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    command += ["-m", "pyacrl", "train", "CartPole-v1", "--device", "cpu", "--log-every", "1"]
+    command += ["--total-steps", "1000000000", "--num-envs", "4", "--n-steps", "16"]
+    environment = os.environ | LOOPBACK | {"PYTHONPATH": str(Path(pyacrl.__file__).parents[1])}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, **options) as job:
+        try:
+            while job.poll() is None and not any(tmp_path.glob("runs/*/best.safetensors")):
+                time.sleep(0.05)
+        finally:
+            job.send_signal(signal.SIGINT)
+        printed = job.communicate()[0]
+    assert printed.count("torch engine, 2 ranks") == printed.count("stopped and saved") == 1, (
+        printed
+    )
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert pyacrl.load(folder).num_timesteps == read_curve(folder, "entropy")[-1][0]
 
 
 def die(rank):

@@ -28,7 +28,8 @@ from pyacrl.spaces import action_layout
 from pyacrl.training import placement
 from pyacrl.training.agent import Agent
 from pyacrl.training.metrics import Metrics
-from pyacrl.training.ranks import Ranks, join
+from pyacrl.training.parallel import ParallelEngine
+from pyacrl.training.ranks import Ranks, job_size, join
 from pyacrl.training.workers import AsyncEngine
 
 # The saved arrays mean something only under these settings.
@@ -117,6 +118,7 @@ class Checkpoint:
     def player(self, env: EnvLike | None) -> Agent[Any]:
         """The agent with the least that it needs to act, however large its training was."""
         least = {"num_envs": 1, "num_workers": 1, "device": "auto", "engine": "auto", "verbose": 0}
+        least["distributed"] = False
         if callable(env):  # only an id can come from EnvPool
             least["vectorization_mode"] = "auto"
         changes = {name: value for name, value in least.items() if name in self.settings}
@@ -131,6 +133,8 @@ class Checkpoint:
     def _settings(self, env: EnvLike | None, policy: nn.Module | None, changes: Tree) -> Tree:
         config = CONFIGS[self.trainer.name]
         saved = dict(self.settings)
+        if job_size() > 1:  # the card that it names was one rank's
+            saved["device"] = saved["device"].partition(":")[0]
         try:
             parse_device(saved["device"])
         except (RuntimeError, ValueError):  # this machine lacks it, or it is "auto" already
@@ -191,10 +195,8 @@ class Checkpoint:
             agent._predict_random.bit_generator.state = tree["random"]["predict"]
         if not (has_same_seed and self._continue_episodes(agent, own)) and agent.num_timesteps:
             _start_new_streams(agent)
-        if agent.ranks.size > 1:
-            agent._engine.streams_by_rank = agent.ranks.collect(
-                "loading", saving.own_streams(agent)
-            )
+        if isinstance(agent._engine, ParallelEngine):
+            agent._engine.collect_streams()
 
     def _streams_of(self, ranks: Ranks) -> Tree:
         """Episodes go on only under as many ranks as played them."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pyacrl import machine
 from pyacrl.cli.train_options import Request, parse
 from pyacrl.runs.folder import CONFIG, claim, require_unused
 from pyacrl.runs.stopping import Stop, Stopped
@@ -27,20 +28,25 @@ def main(arguments: Sequence[str]) -> None:
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     folder, stop = (_train_one if request.job.seeds == 1 else _train_seeds)(request, console)
-    if stop.asked:
+    if stop.asked and folder is not None:
         env = [request.job.env] if ":" in request.job.env else []
         command = shlex.join(["pyacrl", "train", *env, "--resume", str(folder)])
         raise Stopped(stop.asked, f"stopped and saved; to go on: {command}")
 
 
-def _train_one(request: Request, console: "Console") -> tuple[Path, Stop]:
+def _train_one(request: Request, console: "Console") -> tuple[Path | None, Stop]:
     from pyacrl.runs.statistics import describe_mean
     from pyacrl.runs.training import Run, open_agent
 
     job, resumed = request.job, request.folder if request.resumes else None
     with contextlib.closing(open_agent(job, resumed, request.trusts_env)) as agent, Stop() as stop:
+        if agent.ranks.rank:  # rank 0 keeps the folder and speaks for the job
+            with stop.interruptible():
+                agent.learn(callback=lambda _: not stop.asked)
+            return None, stop
         folder = _start(request, f"seed {agent.config.seed}", console)
-        console.print(f"Device {agent.device} ({agent.device_reason}), {agent.engine} engine")
+        engine = f"{agent.engine} engine" + f", {agent.ranks.size} ranks" * (agent.ranks.size > 1)
+        console.print(f"Device {agent.device} ({agent.device_reason}), {engine}")
         run = Run(job, agent, folder, stop)
         _learn(run, agent, console)
         if result := run.evaluate():
@@ -53,6 +59,8 @@ def _train_seeds(request: Request, console: "Console") -> tuple[Path, Stop]:
     from pyacrl.runs.seeds import stop_workers, train_seeds
     from pyacrl.runs.statistics import describe_mean
 
+    if machine.launched_ranks() > 1:
+        raise ValueError("--seeds starts processes of its own: run it without torchrun")
     first = request.job.settings.seed or 0
     job, scores = request.job.with_settings(seed=first), []
     with Stop(pass_on=stop_workers) as stop:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -100,6 +101,8 @@ class Run:
         loop = Loop(agent.config, agent._progress, None, watch, after_callback=lambda: None)
         with placement.torch_settings(agent.config, agent.device):
             agent._engine.run(loop)
+        if agent.num_timesteps < loop.goal and not stop.asked:  # another rank heard the signal
+            stop.asked = signal.SIGTERM
 
     def _record(self, metrics: Metrics) -> None:
         if metrics.steps > self._log.steps:

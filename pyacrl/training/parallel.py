@@ -96,8 +96,11 @@ class ParallelEngine(Engine):
                     self._copy_first_rank()
                 if not all(goes_on):
                     break
-            # Now, so that rank 0 can save without the others.
-            self.streams_by_rank = ranks.collect("noting envs", saving.own_streams(self._agent))
+            self.collect_streams()
+
+    def collect_streams(self) -> None:
+        """Lets rank 0 save every rank's envs, until they move again, without asking the others."""
+        self.streams_by_rank = self._ranks.collect("noting envs", saving.own_streams(self._agent))
 
     def iterate(self, steps_done: int) -> Iteration:
         own = super().iterate(steps_done)

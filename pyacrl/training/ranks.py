@@ -7,7 +7,6 @@ failed says that instead. So all ranks stop at the same point, and none is left 
 import atexit
 import contextlib
 import functools
-import os
 import signal
 import threading
 import zlib
@@ -17,6 +16,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from pyacrl import machine
 
 T = TypeVar("T")
 
@@ -202,7 +203,7 @@ def job_size() -> int:
     """How many ranks there are, whether or not they have met yet."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size()
-    return int(os.environ.get("WORLD_SIZE") or 1) if "RANK" in os.environ else 1
+    return machine.launched_ranks()
 
 
 def join(is_wanted: bool = True) -> Ranks:
