@@ -315,6 +315,8 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
     if kind is bool:
         return checks.flag(name, value)
     if kind is int:
+        if name == "verbose" and isinstance(value, bool):  # as in verbose=rank == 0
+            return int(value)
         return checks.integer(name, value, *_RANGES.get(name, ()))
     if kind is float:
         if callable(value) and name in ("learning_rate", "clip_range"):

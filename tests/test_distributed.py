@@ -26,6 +26,7 @@ from pyacrl import cli
 from pyacrl.rollout.batch import Batch
 from pyacrl.rollout.buffer import STEP_FIELDS
 from pyacrl.runs.logs import read_curve
+from pyacrl.training import ranks
 
 SMALL = {"num_envs": 4, "n_steps": 16, "hidden": (8,), "threads": 1}
 
@@ -384,6 +385,27 @@ def test_rank_0_saves_and_a_resumed_job_equals_an_unbroken_one(pair, tmp_path, d
     for error in pair.outcomes(resume, [tmp_path / "by-0", tmp_path / "alone"]):
         assert "pass distributed=False" in str(error)
     assert all("missing" in str(x) for x in pair.outcomes(resume, [tmp_path / "missing"] * 2))
+
+
+def test_a_group_of_one_on_the_device_s_own_back_end_equals_no_group(device, monkeypatch):
+    """All that one card can show of NCCL."""
+
+    def train():
+        settings = SMALL | {"batch_size": 32, "n_epochs": 2, "normalize": True, "seed": 0}
+        return pyacrl.PPO("Pendulum-v1", **settings, engine="torch", device=device).learn(128)
+
+    alone = train()
+    launch = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    for name, value in (LOOPBACK | launch).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(ranks, "job_size", lambda: 2)
+    try:
+        grouped = train()
+        assert isinstance(grouped.ranks, ranks.Group)
+        assert device == "cpu" or "cuda:nccl" in torch.distributed.get_backend_config()
+    finally:
+        ranks._leave()
+    assert state_of(grouped) == pytest.approx(state_of(alone), rel=1e-4, abs=1e-5)
 
 
 def run_command(rank, arguments, is_signalled=False):

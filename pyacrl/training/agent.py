@@ -38,7 +38,7 @@ from pyacrl.training.loop import Callbacks, Loop, Progress
 from pyacrl.training.metrics import Metrics
 from pyacrl.training.optimizer import Loss, Optimizer
 from pyacrl.training.parallel import ParallelEngine
-from pyacrl.training.ranks import Ranks, job_size, join
+from pyacrl.training.ranks import Group, Ranks, job_size, join
 
 logger = logging.getLogger("pyacrl")
 ConfigType = TypeVar("ConfigType", bound=Config)
@@ -123,7 +123,7 @@ class Agent(Generic[ConfigType]):
         self._player = inference.Player(self.buffer)
         self._progress = Progress()
         self._learning = threading.Lock()
-        engine_class = self.engine_class if self.ranks.size == 1 else ParallelEngine
+        engine_class = ParallelEngine if isinstance(self.ranks, Group) else self.engine_class
         self._engine = engine_class(self, env_seed)
 
     def _resolve(

@@ -157,7 +157,7 @@ class ParallelEngine(Engine):
 
     def _update(self) -> None:
         agent = self._agent
-        self.optimizer.drawn.clear()
+        self.optimizer.drawn, self.optimizer.weight = [], 1
         super()._update()
         if self._is_idle:
             agent.buffer.valid[0, 0] = False
