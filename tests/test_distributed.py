@@ -253,6 +253,8 @@ def stop_on_one_rank(rank, how, culprit):
                 raise KeyError("no such loss")
             if is_due() and how == "ctrl-c":
                 has_struck.append(signal.raise_signal(signal.SIGINT))
+            while is_due() and how == "stuck":  # until the second Ctrl-C
+                signal.raise_signal(signal.SIGINT)
             loss = super().loss(batch)
             return loss._replace(total=loss.total * (np.nan if is_due() and how == "nan" else 1))
 
@@ -285,6 +287,7 @@ def stop_on_one_rank(rank, how, culprit):
     [
         ("callback", 1, None, None),
         ("ctrl-c", 1, "KeyboardInterrupt", "KeyboardInterrupt: rank 1 was interrupted"),
+        ("stuck", 0, "KeyboardInterrupt", "KeyboardInterrupt: rank 0 was interrupted"),
         ("loss", 0, "KeyError", "RuntimeError: rank 0 failed: KeyError: 'no such loss'"),
         ("nan", 1, "the gradient is not finite", "the gradient is not finite"),
         ("reward", 1, "ValueError: the reward of env 1", "rank 1 failed: ValueError: the reward"),
