@@ -9,6 +9,9 @@
 #ifdef __CUDACC__
 #define PYACRL_HD __host__ __device__ __forceinline__
 #define PYACRL_KERNEL __device__
+#elif defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define PYACRL_HD inline  // instrumenting the fully inlined kernels takes many minutes
+#define PYACRL_KERNEL
 #else
 #define PYACRL_HD inline __attribute__((always_inline))
 #define PYACRL_KERNEL
