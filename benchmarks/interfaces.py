@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 import sb3_contrib
 import stable_baselines3 as sb3
+from examples.pixel_catch import Catch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import Logger
@@ -24,7 +25,6 @@ from benchmarks import report
 from benchmarks.__main__ import PAUSE
 from benchmarks.contenders import inputs
 from benchmarks.timing import Job, compare, repeat, wall_clock
-from examples.pixel_catch import Catch
 
 Setup = Callable[[], Job]
 POLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
@@ -164,7 +164,10 @@ def envs(own: str | None) -> dict[str, tuple[Setup, Setup | None]]:
             stepping(pyacrl.make_vec, POLE, 300, autoreset_mode="SameStep"),
             stepping(sync, POLE, 300, vector_kwargs={"autoreset_mode": "SameStep"}),
         ),
-        "step 300, Taxi": (stepping(pyacrl.make_vec, "Taxi-v4", 300), stepping(sync, "Taxi-v4", 300)),
+        "step 300, Taxi": (
+            stepping(pyacrl.make_vec, "Taxi-v4", 300),
+            stepping(sync, "Taxi-v4", 300),
+        ),
         "gymnasium.make, step": (
             partial(single_stepping, f"pyacrl/{PENDULUM}"),
             partial(single_stepping, PENDULUM),
