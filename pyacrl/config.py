@@ -103,6 +103,13 @@ class Config:
         """How many samples one gradient is taken over."""
         return self.n_steps * self.num_envs
 
+    def passes(self) -> int:
+        """How many times an update goes through the rollout."""
+        return getattr(self, "n_epochs", getattr(self, "n_critic_updates", 1))
+
+    def steps_per_update(self) -> int:
+        return self.passes() * math.ceil(self.n_steps * self.num_envs / self.samples_per_step())
+
     def is_scheduled(self) -> bool:
         return any(v != "constant" for k, v in vars(self).items() if k.endswith("_schedule"))
 

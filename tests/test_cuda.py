@@ -207,14 +207,14 @@ def test_many_tiles_a_block_give_the_reference_gradient():
 def test_auto_takes_the_card_only_for_large_jobs():
     assert pyacrl.PPO("CartPole-v1").device.type == "cpu"
     large = pyacrl.PPO("CartPole-v1", num_envs=4096, n_steps=32, batch_size=32768)
-    assert (large.device.type, large.engine) == ("cuda", "fused")
+    assert (large.device.type, large.engine) == ("cuda", "torch")
     assert large.envs.state.is_cuda and large.buffer.observations.is_cuda
     assert "large enough" in large.device_reason
 
 
-def test_a_network_too_wide_for_the_kernels_gets_torch():
-    agent = pyacrl.PPO("CartPole-v1", hidden=(1024, 1024), **SMALL).learn(2400)
-    assert "too wide" in agent.engine_reason
+def test_a_network_too_wide_for_the_kernels_is_refused():
+    with pytest.raises(ValueError, match="too wide"):
+        pyacrl.PPO("CartPole-v1", hidden=(1024, 1024), engine="fused", **SMALL)
 
 
 def test_python_envs_feed_the_card_and_the_policy_answers_in_kind(engine):

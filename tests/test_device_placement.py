@@ -6,6 +6,7 @@ from scripted import CountingTensors
 
 import pyacrl
 from pyacrl import arrays, native
+from pyacrl.config import PPOConfig
 from pyacrl.training import placement
 
 META = torch.device("meta")
@@ -91,6 +92,28 @@ def test_masks_memory_and_tensor_envs_never_read_the_device(
     assert '["report"].tolist()' in str(first_read.traceback[-1].statement)
     given = [x for _, arguments in kernel_calls for x in arguments if "shape" in dir(x)]
     assert all(x.device == META and x.is_contiguous() for x in given)
+
+
+def test_a_card_gets_the_fused_engine_only_by_name(kernel_calls):
+    agent = pyacrl.PPO("CartPole-v1", device="meta", cuda_graphs=False)
+    assert "experimental" in agent.engine_reason
+    assert "Mlp" not in {name for name, _ in kernel_calls}
+
+
+@pytest.mark.parametrize(
+    ("weights", "settings", "device"),
+    [
+        (9_000, {}, "cpu"),
+        (9_000, {"num_envs": 4096, "n_steps": 32, "batch_size": 32768}, "cuda"),
+        (130_000, {"batch_size": 2048}, "cpu"),  # a lone env would wait for the card at each step
+        (1_700_000, {"num_envs": 8, "n_steps": 128, "batch_size": 256, "n_epochs": 4}, "cuda"),
+    ],
+)
+def test_auto_weighs_the_work_of_each_step(weights, settings, device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(placement, "parse_device", torch.device)
+    config = PPOConfig(threads=8, **settings)
+    assert placement.choose_device(config, weights, None)[0].type == device
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a card")

@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +12,6 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor, nn
 from torch.optim import optimizer as optimizer_internals
 
-from pyacrl.networks.mlp import MlpPolicy
 from pyacrl.rollout.actors import FusedActor
 from pyacrl.rollout.buffer import RolloutBuffer
 from pyacrl.sb3 import buffer
@@ -176,28 +174,24 @@ def require_plain_policy(policy: Any) -> None:
         raise Unfusable("the observations are images")
     if torch.is_autocast_enabled("cpu"):
         raise Unfusable("autocast is on")
-    for name, module in policy.named_modules():
-        if fusion.has_hooks(module) or "forward" in vars(module):
-            raise Unfusable(f"{name or 'the policy'} has a hook or a replaced forward")
+    fusion.require_plain_modules(policy)
     for name, parameter in policy.named_parameters():
         if parameter.dtype != torch.float32 or not parameter.is_cpu:
             raise Unfusable(f"{name} is {parameter.dtype} on {parameter.device}")
 
 
 def _fuse(policy: Any, views: dict[Any, Any], storage: RolloutBuffer) -> FusedActor:
-    """Shows the policy's own layers to `fusion.fuse` as those of an MlpPolicy."""
     bodies = policy.mlp_extractor.policy_net, policy.mlp_extractor.value_net
     if any(type(body) is not nn.Sequential for body in bodies):
         raise Unfusable("its hidden layers are not in a Sequential")
-    plain = MlpPolicy.__new__(MlpPolicy)
-    nn.Module.__init__(plain)
-    plain.trunk = nn.Sequential()
-    plain.actor = nn.Sequential(*bodies[0], policy.action_net)
-    plain.critic = nn.Sequential(*bodies[1], policy.value_net)
-    plain.log_std = getattr(policy, "log_std", None)
-    untaken = {parameter: (parameter.detach(), *rest) for parameter, rest in views.items()}
-    state = SimpleNamespace(gradient=next(iter(views.values()))[0], native_views=lambda: untaken)
-    actor = fusion.fuse(plain, cast(Any, state), storage, False)
-    if untaken:
+    parts = fusion.Parts(
+        nn.Sequential(),
+        nn.Sequential(*bodies[0], policy.action_net),
+        nn.Sequential(*bodies[1], policy.value_net),
+        getattr(policy, "log_std", None),
+    )
+    unbound = {parameter: (parameter.detach(), *rest) for parameter, rest in views.items()}
+    actor = fusion.fuse_parts(parts, unbound, storage)
+    if unbound:
         raise Unfusable("the policy has parameters of its own")
     return actor

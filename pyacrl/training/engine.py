@@ -210,6 +210,8 @@ class Engine:
         try:
             if agent.config.engine == "torch":
                 raise fusion.Unfusable("engine='torch' was asked for")
+            if agent.config.engine == "auto" and agent.buffer.place.is_gpu:
+                raise fusion.Unfusable("the fused GPU kernels are experimental: see engine='fused'")
             actor = fused = self._fuse(agent.buffer)
             self._require_stock_update()
             fusion.require_plain_gradients(agent.policy)

@@ -31,6 +31,15 @@ class FusedUpdate(NamedTuple):
     vf_coef: float = 0.5
 
 
+class Parts(NamedTuple):
+    """A policy's layers, named as in an MlpPolicy."""
+
+    trunk: nn.Module
+    actor: nn.Module
+    critic: nn.Module | None
+    log_std: nn.Parameter | None
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
@@ -69,6 +78,14 @@ def require_plain_gradients(policy: nn.Module) -> None:
             raise Unfusable(f"{name} has a gradient hook")
 
 
+def require_plain_modules(policy: nn.Module) -> None:
+    if has_global_hooks():
+        raise Unfusable("a global module hook is registered")
+    for name, module in policy.named_modules():
+        if has_hooks(module) or "forward" in vars(module):
+            raise Unfusable(f"{name or 'the policy'} has a hook or a replaced forward")
+
+
 def fuse(
     policy: nn.Module,
     optimizer: Optimizer,
@@ -79,15 +96,23 @@ def fuse(
 ) -> FusedActor:
     if type(policy) is not MlpPolicy:
         raise Unfusable(f"the policy is a {type(policy).__name__}, not a plain MlpPolicy")
-    if has_global_hooks():
-        raise Unfusable("a global module hook is registered")
-    for name, module in policy.named_modules():
-        if has_hooks(module) or "forward" in vars(module):
-            raise Unfusable(f"{name or 'the policy'} has a hook or a replaced forward")
+    require_plain_modules(policy)
     if str(optimizer.gradient.device) != buffer.place.name:
         raise Unfusable(f"it has no kernels for {optimizer.gradient.device}")
+    parts = Parts(policy.trunk, policy.actor, policy.critic, policy.log_std)
+    return fuse_parts(parts, optimizer.native_views(), buffer, tf32, with_actor, with_critic)
 
-    views, activations = optimizer.native_views(), set[type]()
+
+def fuse_parts(
+    policy: Parts,
+    views: dict[torch.Tensor, tuple[torch.Tensor, ...]],
+    buffer: RolloutBuffer,
+    tf32: bool = False,
+    with_actor: bool = True,
+    with_critic: bool = True,
+) -> FusedActor:
+    """`views` has each parameter's weights, gradient and two moments. Those bound are removed."""
+    activations = set[type]()
 
     def take(parameter: Any, *shape: int) -> tuple[torch.Tensor, ...]:
         if type(parameter) is not nn.Parameter or parameter not in views:

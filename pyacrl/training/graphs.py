@@ -1,7 +1,6 @@
 """Replays the rollout and the update as CUDA graphs, where that computes the same thing."""
 
 import logging
-import math
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -56,8 +55,7 @@ class Graphs:
 
     def _look_for_obstacles(self, part: str, is_fused: bool, has_fixed_shape: bool) -> None:
         config = self._agent.config
-        batches = math.ceil(config.n_steps * config.num_envs / config.samples_per_step())
-        rounds = config.n_steps if part == "rollout" else batches * getattr(config, "n_epochs", 1)
+        rounds = config.n_steps if part == "rollout" else config.steps_per_update()
         if not has_fixed_shape:
             self._stay_eager(part, "Python decides its steps as it goes", logging.INFO)
         elif rounds > _MAX_ROUNDS:

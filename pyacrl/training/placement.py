@@ -9,8 +9,9 @@ from pyacrl import machine, native
 from pyacrl.arrays import parse_device
 from pyacrl.config import Config
 
-# Weights times samples in one gradient step, per CPU thread, from which a GPU is faster.
-_GPU_WORK_PER_THREAD = 2**21
+# A GPU takes a few tenths of a millisecond for an env step or a gradient step, however small. A CPU
+# thread does about this many multiply-adds in that time. It is an estimate, not a measurement.
+_GPU_WORK_PER_THREAD = 2**23
 
 
 def choose_device(config: Config, weights: int, pinned: str | None) -> tuple[torch.device, str]:
@@ -20,11 +21,12 @@ def choose_device(config: Config, weights: int, pinned: str | None) -> tuple[tor
     if pinned is not None:
         return parse_device(pinned), "the env or the policy is there already"
     threads = min(machine.thread_count(config.threads), 8)
-    if weights * config.samples_per_step() < _GPU_WORK_PER_THREAD * threads:
-        return torch.device("cpu"), "minibatches this small run faster there than on a GPU"
+    work = weights * config.n_steps * config.num_envs * (1 + 3 * config.passes())
+    if work / (config.n_steps + config.steps_per_update()) < _GPU_WORK_PER_THREAD * threads:
+        return torch.device("cpu"), "batches this small would gain nothing from a GPU"
     if not torch.cuda.is_available():
         return torch.device("cpu"), "no GPU is available"
-    return parse_device("cuda"), "the minibatches are large enough to gain from it"
+    return parse_device("cuda"), "the batches are large enough to gain from it"
 
 
 def storage_device(device: torch.device) -> str:
