@@ -76,3 +76,30 @@ def test_other_programs_can_read_the_file(agent, tmp_path):
         description = json.loads(file.metadata()["pyacrl"])
         assert file.get_tensor("policy/actor.0.weight").equal(agent.policy.actor[0].weight)
     assert (description["format"], description["algorithm"]) == (container.FORMAT, "a2c")
+
+
+def test_the_checkpoint_of_format_1_still_loads(engine):
+    """The file is never written again. It is read here by the documented format, without pyacrl."""
+    with safetensors.safe_open(FIXTURES / "format-1.safetensors", "np") as file:
+        assert json.loads(file.metadata()["pyacrl"])["format"] == 1
+        saved = file.get_tensors()
+    agent = pyacrl.load(FIXTURES / "format-1.safetensors", engine=engine, device="cpu")
+
+    def network(name):
+        mean = saved["statistics/observation_moments"][1:4]
+        x = (observations - mean) * saved["statistics/observation_scale"]
+        x = np.tanh(x @ saved[f"policy/{name}.0.weight"].T + saved[f"policy/{name}.0.bias"])
+        return x @ saved[f"policy/{name}.2.weight"].T + saved[f"policy/{name}.2.bias"]
+
+    observations = saved["episodes/rollout/observations"]
+    np.testing.assert_allclose(agent.predict(observations), network("actor"), atol=1e-5)
+    values = network("critic")[:, 0] / saved["statistics/reward_scale"]
+    np.testing.assert_allclose(agent.value(observations), values, rtol=1e-4)
+    moment = saved["optimizer/second_moment/log_std"]
+    assert agent.optimizer.native_views()[agent.policy.log_std][3].tolist() == moment.tolist()
+
+    assert (agent.num_timesteps, agent.metrics.episodes) == (512, 2)
+    agent.learn(1)
+    np.testing.assert_array_equal(agent.buffer.observations[0], observations)
+    assert agent.metrics.learning_rate == pytest.approx(0.005) and agent.optimizer.steps[0] == 90
+    assert agent.learn().metrics.episode_length == 200

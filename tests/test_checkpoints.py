@@ -188,6 +188,38 @@ def test_an_env_with_no_id_is_asked_for_and_starts_new_episodes(path):
     assert pyacrl.load(path, pyacrl.make_vec("Pendulum-v1", 5)).learn(1).num_timesteps == 72 + 120
 
 
+def normalised():
+    env = gymnasium.wrappers.NormalizeObservation(gymnasium.make("Pendulum-v1"))
+    return gymnasium.wrappers.NormalizeReward(env)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_the_statistics_of_each_envs_wrappers_come_back(path, mode, caplog):
+    agent = pyacrl.A2C(normalised, vectorization_mode=mode, **SMALL).learn(1)
+    agent.save(path)
+    loaded = pyacrl.load(path, normalised)
+    for name in ("obs_rms", "return_rms"):
+        old, new = ([vars(x) for x in each.envs.get_attr(name)] for each in (agent, loaded))
+        np.testing.assert_equal(new, old)
+    assert loaded.evaluate(1).mean == agent.evaluate(1).mean and not caplog.text
+    agent.close()
+    loaded.close()
+    pyacrl.load(path, "Pendulum-v1").close()
+    assert "no such wrapper here" in caplog.text
+
+
+def test_the_statistics_of_a_vector_wrapper_come_back(path):
+    old, new = (
+        gymnasium.wrappers.vector.NormalizeObservation(pyacrl.make_vec("Pendulum-v1", 3))
+        for _ in range(2)
+    )
+    pyacrl.A2C(old, **SMALL).learn(1).save(path)
+    loaded = pyacrl.load(path, new)
+    np.testing.assert_equal(vars(new.obs_rms), vars(old.obs_rms))
+    assert loaded.learn(1).num_timesteps == 144 and new.obs_rms.count > old.obs_rms.count + 72
+
+
 def test_an_id_that_imports_a_module_must_be_passed_again(path):
     env_id = "gymnasium.envs:Pendulum-v1"
     pyacrl.A2C(env_id, **SMALL).save(path)

@@ -3,8 +3,10 @@
 import csv
 import json
 import math
+import multiprocessing
 import os
 import re
+import resource
 import signal
 import sys
 import threading
@@ -24,6 +26,7 @@ from pyacrl import machine
 from pyacrl.checkpoint import container
 from pyacrl.runs import curves, statistics, stopping, training
 from pyacrl.runs.logs import Log
+from pyacrl.training.engine import Engine
 
 SMALL = "--n-steps 16 --num-envs 2 --hidden 8 --eval-episodes 3 --threads 1 --algo a2c"
 TRAIN = f"train CartPole-v1 {SMALL} --seed 4 --total-steps 1600"
@@ -114,6 +117,19 @@ def test_an_iteration_that_does_not_end_is_interrupted_and_saved(run, monkeypatc
     assert "Trained 960 steps" in run(f"{TRAIN} --out a --resume")[1]
 
 
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_signal_that_also_ends_the_envs_processes_is_a_plain_stop(run, monkeypatch):
+    def end_all():
+        for child in multiprocessing.active_children():
+            child.terminate()
+        signal.raise_signal(signal.SIGTERM)
+
+    iterate = Engine.iterate
+    monkeypatch.setattr(Engine, "iterate", lambda e, n: (n == 64 and end_all(), iterate(e, n))[1])
+    assert run(f"{TRAIN} --vectorization-mode async --out a")[0] == 143
+    assert container.read("a/latest.safetensors")["progress"]["steps"] == 64
+
+
 def test_rows_that_a_kill_left_past_the_checkpoint_are_not_repeated(run, monkeypatch):
     run(f"{TRAIN} --out whole")
     after_row(monkeypatch, 640, lambda: signal.raise_signal(signal.SIGTERM))
@@ -121,6 +137,26 @@ def test_rows_that_a_kill_left_past_the_checkpoint_are_not_repeated(run, monkeyp
     Path("parts/metrics.csv").write_bytes(Path("whole/metrics.csv").read_bytes()[:-30])
     run("train --resume parts")
     assert_same_run("parts", "whole")
+
+
+def test_a_disk_that_fills_up_ends_the_run_with_its_last_checkpoint(run):
+    run(f"{TRAIN} --no-preset --out a")
+    before, limits = (
+        Path("a/latest.safetensors").read_bytes(),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(
+        resource.RLIMIT_FSIZE, (Path("a/metrics.csv").stat().st_size + 20, limits[1])
+    )
+    try:
+        code, _, errors = run("train --resume a --total-steps 3200")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert code == 2 and errors.count("\n") == 1 and "too large" in errors
+    assert Path("a/latest.safetensors").read_bytes() == before
+    run("train --resume a")
+    run(f"{TRAIN} --no-preset --total-steps 3.2e3 --out whole")
+    assert_same_run("a", "whole")
 
 
 def test_a_finished_run_goes_on_with_a_larger_budget(run):
@@ -259,6 +295,14 @@ def test_films_show_the_episode_as_gymnasium_draws_it(run, env):
     first, last = (abs(shown[i][0] - twin.render().astype(int)).max() for i in (0, -1))
     assert last < 32 < first
     assert imageio_ffmpeg.count_frames_and_secs("a.mp4")[0] == 7
+
+
+def test_an_atari_film_shows_what_the_agent_sees(run):
+    pytest.importorskip("ale_py")
+    run(f"train ALE/Pong-v5 {SMALL} --network mlp --total-steps 1 --eval-episodes 0 --out a")
+    assert run("record a --max-steps 3 --out a.gif")[0] == 0
+    with Image.open("a.gif") as gif:
+        assert gif.size == (4 * 84, 4 * 84) and len(gif.getcolors()) > 2
 
 
 def test_an_env_that_cannot_draw_says_so(run):

@@ -1,6 +1,7 @@
 """Builds an agent afresh from a checkpoint's settings, then fills in its state."""
 
 import dataclasses
+import logging
 import math
 import os
 from pathlib import Path
@@ -15,7 +16,7 @@ from torch import nn
 import pyacrl
 from pyacrl import checks
 from pyacrl.arrays import parse_device
-from pyacrl.checkpoint import container, saving, spaces
+from pyacrl.checkpoint import container, saving, spaces, wrappers
 from pyacrl.checkpoint.container import Tree
 from pyacrl.config import CONFIGS
 from pyacrl.envs import NativeVectorEnv
@@ -197,6 +198,19 @@ class Checkpoint:
             _start_new_streams(agent)
         if isinstance(agent._engine, ParallelEngine):
             agent._engine.collect_streams()
+        self._fill_wrappers(agent)
+
+    def _fill_wrappers(self, agent: Agent[Any]) -> None:
+        saved = self.tree["wrappers"]
+        for holder in getattr(agent._engine, "workers", None) or [agent]:
+            wrappers.fill(holder.envs, saved)
+        if ("obs_rms" in saved) != ("obs_rms" in wrappers.describe(agent.envs)):
+            had, has = ("the", "no such") if "obs_rms" in saved else ("no", "such a")
+            agent.say(
+                f"{self.path} holds {had} statistics of a NormalizeObservation wrapper, and there "
+                f"is {has} wrapper here: the policy may get observations unlike those it knows",
+                logging.WARNING,
+            )
 
     def _streams_of(self, ranks: Ranks) -> Tree:
         """Episodes go on only under as many ranks as played them."""

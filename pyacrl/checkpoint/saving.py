@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pyacrl.arrays import to_numpy
-from pyacrl.checkpoint import container, spaces
+from pyacrl.checkpoint import container, spaces, wrappers
 from pyacrl.checkpoint.container import Tree
 from pyacrl.envs import NativeVectorEnv
 from pyacrl.envs.opening import env_name
@@ -45,6 +45,7 @@ def snapshot(agent: "Agent[Any]") -> bytes:
         "policy": dict(weights),
         "optimizer": optimizer_arrays(agent),
         "statistics": statistics_arrays(agent.buffer),
+        "wrappers": wrappers.describe(agent.envs),
         "random": {
             "keys": key_arrays(agent),
             "predict": agent._predict_random.bit_generator.state,

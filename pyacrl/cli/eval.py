@@ -17,7 +17,8 @@ def main(arguments: Sequence[str]) -> None:
     with contextlib.closing(saved.player(options.env)) as agent:
         play = {"seed": options.seed, "max_steps": options.max_steps}
         result = agent.evaluate(options.episodes, deterministic=not options.stochastic, **play)
-    env, kind = options.env or saved.tree["env"]["name"], ("Greedy", "Sampled")[options.stochastic]
+    env = options.env or saved.tree["env"]["id"] or saved.tree["env"]["name"]
+    kind = "Sampled" if options.stochastic else "Greedy"
     print(f"{agent.name.upper()} after {agent.num_timesteps:,} steps, on {env}")
     print(f"{kind} return over {options.episodes} episodes: {describe_mean(result.returns)}")
     print(f"Episode length: {describe_mean(result.lengths)}")

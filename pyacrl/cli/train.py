@@ -47,8 +47,10 @@ def _train_one(request: Request, console: "Console") -> tuple[Path | None, Stop]
         folder = _start(request, f"seed {agent.config.seed}", console)
         engine = f"{agent.engine} engine" + f", {agent.ranks.size} ranks" * (agent.ranks.size > 1)
         console.print(f"Device {agent.device} ({agent.device_reason}), {engine}")
+        if request.resumes and not agent.num_timesteps:
+            console.print("The run has no checkpoint of any step, so it starts again")
         run = Run(job, agent, folder, stop)
-        _learn(run, agent, console)
+        train_with_progress(run, agent, console)
         if result := run.evaluate():
             score = describe_mean(result.returns)
             console.print(f"Greedy return over {job.eval_episodes} episodes: {score}")
@@ -97,7 +99,7 @@ def _start(request: Request, seeds: str, console: "Console") -> Path:
     return folder
 
 
-def _learn(run: "Run", agent: "Agent[Any]", console: "Console") -> None:
+def train_with_progress(run: "Run", agent: "Agent[Any]", console: "Console") -> None:
     from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
     first, total = agent.num_timesteps, agent.config.total_steps
@@ -105,7 +107,8 @@ def _learn(run: "Run", agent: "Agent[Any]", console: "Console") -> None:
         advice = "; raise --total-steps to train on" if first >= total else ""
         console.print(f"Resuming at step {first:,} of {total:,}{advice}")
     columns = BarColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
-    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+    is_hidden = not console.is_terminal
+    with Progress(*columns, console=console, refresh_per_second=4, disable=is_hidden) as bar:
         task = bar.add_task("starting", total=total, completed=first)
         start = printed = time.perf_counter()
 
@@ -113,7 +116,7 @@ def _learn(run: "Run", agent: "Agent[Any]", console: "Console") -> None:
             nonlocal printed
             status = f"{metrics.steps:,} steps, return {metrics.episode_return:.1f}"
             bar.update(task, completed=metrics.steps, description=status)
-            if not console.is_terminal and (is_last or time.perf_counter() - printed > 10):
+            if is_hidden and (is_last or time.perf_counter() - printed > 10):
                 printed = time.perf_counter()  # a log file gets a line now and then
                 console.print(str(metrics))
 

@@ -32,6 +32,7 @@ def parse(arguments: Sequence[str]) -> Request:
     parser.add_argument("--out", type=Path)
     parser.add_argument("--resume", type=Path, nargs="?", const=True)
     early, rest = parser.parse_known_args(arguments)
+    rest = [_spelt_out(word) for word in rest]
     folder = early.resume if isinstance(early.resume, Path) else early.out
     if early.resume and (folder is None or early.out not in (None, folder)):
         raise ValueError("name the run once: --resume FOLDER, or --out FOLDER --resume")
@@ -62,6 +63,13 @@ def parse(arguments: Sequence[str]) -> Request:
             raise ValueError(f"this run's env imports a module; if you trust it: {command}")
     named_env(job.env)
     return Request(job, folder, bool(early.resume), trusts_env)
+
+
+def _spelt_out(word: str) -> str:
+    """1e6 as 1000000, which an integer option takes too."""
+    found = re.fullmatch(r"(--[\w-]+=)?(\d+(?:\.\d+)?[eE]\+?\d\d?)", word)
+    is_whole = found and float(found[2]).is_integer()
+    return f"{found[1] or ''}{int(float(found[2]))}" if found and is_whole else word
 
 
 def _require_same_run(job: Job, earlier: dict[str, Any], folder: Path) -> None:

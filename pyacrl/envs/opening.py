@@ -46,7 +46,7 @@ def open_envs(
             "env must be an id, a function that makes a gymnasium.Env (such as "
             f"lambda: gymnasium.make(...)), a vector env or a tensor env, not {env!r}"
         )
-    if isinstance(env, str) and env.removeprefix("ale_py:").startswith("ALE/"):
+    if isinstance(env, str) and is_atari(env):
         if mode != "auto":
             raise ValueError(f"{env} runs in ale-py's vector env, not vectorization_mode={mode!r}")
         return _open_atari(env, num_envs, threads, for_training)
@@ -70,6 +70,10 @@ def origin(envs: Vector) -> Any:
     """The object that holds the envs' state, under any wrappers."""
     base = envs.unwrapped
     return base.inner if isinstance(base, TensorVectorEnv) else base
+
+
+def is_atari(env: EnvLike) -> bool:
+    return isinstance(env, str) and env.removeprefix("ale_py:").startswith("ALE/")
 
 
 def is_pool(envs: Vector) -> bool:
@@ -144,5 +148,9 @@ def _require(module: str, extra: str) -> Any:
 
 def _unknown(env_id: str) -> ValueError:
     hint = checks.suggestion(env_id, gymnasium.registry)
-    hint = hint if hint.endswith("?") else "`pyacrl envs` lists the native ones"
+    if not hint.endswith("?"):
+        hint = (
+            "`pyacrl envs` lists the native ones, and module:name is a module's env class, "
+            "function or registered id"
+        )
     return ValueError(f"unknown env {env_id!r}; {hint}")

@@ -33,20 +33,20 @@ def frozen_statistics(envs: Vector, learnt_by: Vector) -> Iterator[None]:
                     undo.callback(setattr, layer, name, own)
                     setattr(layer, name, _Frozen(own))
                 layer = layer.env
-            if (owned := _of_each_env(layer, name)) and (learnt := _of_each_env(learnt_by, name)):
-                undo.callback(_give_each_env, layer, name, owned)
-                _give_each_env(layer, name, tuple(map(_Frozen, learnt)))
+            if (owned := of_each_env(layer, name)) and (learnt := of_each_env(learnt_by, name)):
+                undo.callback(give_each_env, layer, name, owned)
+                give_each_env(layer, name, tuple(map(_Frozen, learnt)))
         yield
 
 
-def _of_each_env(envs: Vector, name: str) -> tuple[Any, ...]:
+def of_each_env(envs: Vector, name: str) -> tuple[Any, ...]:
     base = envs.unwrapped
     if not isinstance(base, SyncVectorEnv | AsyncVectorEnv) or not _can_answer(base):
         return ()
     return base.get_attr(name) if all(base.call("has_wrapper_attr", name)) else ()
 
 
-def _give_each_env(base: Any, name: str, values: tuple[Any, ...]) -> None:
+def give_each_env(base: Any, name: str, values: tuple[Any, ...]) -> None:
     if _can_answer(base):
         base.set_attr(name, list(itertools.islice(itertools.cycle(values), base.num_envs)))
 

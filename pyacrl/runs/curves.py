@@ -64,7 +64,9 @@ def draw(groups: Sequence[Group], metric: str) -> Any:
             count = len(group.curves)
             label += f" ({count} seeds)" if count > 1 else ""
             lines[_draw_group(axes, group, f"C{colour}", _DASHES[dashes % 4])] = label
-        axes.set_title(env, parse_math=False)
+        axes.set_title(env, loc="left", parse_math=False)
+        if axes.collections:
+            axes.set_title("mean and its 95% interval", loc="right", size="small", color="grey")
         axes.set(xlabel="env steps", ylabel=metric.replace("_", " "), xlim=(0, None))
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)

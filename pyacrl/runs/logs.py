@@ -17,7 +17,7 @@ class Log:
     """Holds the folder's lock while it is open."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._board = folder, None
+        self._folder, self._board, self._unwritten = folder, None, b""
         self._file = (folder / METRICS).open("a+b", buffering=0)
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -33,7 +33,8 @@ class Log:
         header, *rows = self._file.read().splitlines(keepends=True) or [b""]
         if not header.endswith(b"\n"):
             self._file.truncate(0)
-            self._append((header := ",".join(names).encode() + b"\n").decode())
+            self._unwritten = header = ",".join(names).encode() + b"\n"
+            self.flush()
         self._names = header.decode("utf-8-sig").strip().split(",")  # an older run may have fewer
         if self._names[0] != "steps":
             raise ValueError(f"{self._file.name} must start with the column steps")
@@ -46,23 +47,25 @@ class Log:
             self._board = writer(self._folder / "tensorboard", purge_step=steps + 1)
 
     def write(self, metrics: "Metrics") -> None:
+        """The row reaches the file at the next `flush`."""
         known = {name: value for name, value in metrics._asdict().items() if not math.isnan(value)}
         cells = (known.get(name, "") for name in self._names)
-        self._append(",".join(f"{x:.7g}" if type(x) is float else str(x) for x in cells) + "\n")
+        row = ",".join(f"{x:.7g}" if type(x) is float else str(x) for x in cells)
+        self._unwritten += f"{row}\n".encode()
         self.steps = known.pop("steps")
         if self._board is not None:
             for name, value in known.items():
                 self._board.add_scalar(name, value, self.steps)
 
+    def flush(self) -> None:
+        while self._unwritten:  # a disk that is filling up takes a part, and then raises
+            self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
+
     def close(self) -> None:
-        self._file.close()
+        with self._file:
+            self.flush()
         if self._board is not None:
             self._board.close()
-
-    def _append(self, text: str) -> None:
-        data = text.encode()
-        while data:  # a disk that is filling up takes a part, and then raises
-            data = data[self._file.write(data) :]
 
 
 def read_curve(folder: Path, metric: str) -> list[tuple[float, float]]:

@@ -28,6 +28,7 @@ from pyacrl.versions import versions
 
 _SAVE_PERIOD = 30.0  # seconds between two writes of the latest checkpoint
 _SAVE_SHARE = 0.01  # of the run's time, at most, for each of the two checkpoints
+_USUAL_SAVE = 0.005  # seconds; assumed until one has been timed
 
 
 def open_agent(job: Job, resumed: Path | None, trusts_env: bool) -> Agent[Any]:
@@ -60,15 +61,21 @@ class Run:
             self._best = self._best_so_far()
             if agent.num_timesteps < agent.config.total_steps:
                 (folder / SCORE).unlink(missing_ok=True)  # it was an earlier policy's
-            self._due = {BEST: 0.0, LATEST: time.monotonic() + _SAVE_PERIOD}
+            now = time.monotonic()
+            self._due = {BEST: now + _USUAL_SAVE / _SAVE_SHARE, LATEST: now + _SAVE_PERIOD}
             try:
                 with self._stop.interruptible():
                     self._learn(show)
+            except RuntimeError:
+                if not self._stop.asked:  # a scheduler's signal also ends the envs' processes
+                    raise
             finally:
                 agent.save(folder / LATEST)
             if agent.metrics is not None and not self._stop.asked:
-                self._due[BEST] = 0
-                self._record(agent.metrics)
+                if agent.metrics.steps > self._log.steps:
+                    self._log.write(agent.metrics)
+                if agent.metrics.episode_return >= self._best:
+                    write_atomically(folder / BEST, (folder / LATEST).read_bytes())
 
     def evaluate(self) -> Evaluation | None:
         """None if none was asked for, or the run was stopped."""
@@ -94,6 +101,7 @@ class Run:
             if (now := time.monotonic()) >= next_look:
                 next_look = now + 0.1
                 show(metrics)
+                self._log.flush()
                 self._save_if_due(LATEST, _SAVE_PERIOD)
             return not stop.asked
 
@@ -105,8 +113,7 @@ class Run:
             stop.asked = signal.SIGTERM
 
     def _record(self, metrics: Metrics) -> None:
-        if metrics.steps > self._log.steps:
-            self._log.write(metrics)
+        self._log.write(metrics)
         if metrics.episode_return >= self._best and self._save_if_due(BEST, 0):
             self._best = metrics.episode_return
 

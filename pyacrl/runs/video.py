@@ -13,7 +13,8 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 from pyacrl import extras
 from pyacrl.envs import NativeVectorEnv
-from pyacrl.envs.opening import Vector, env_name, make_one
+from pyacrl.envs.opening import Vector, env_name, is_atari, make_one, open_envs
+from pyacrl.envs.statistics import frozen_statistics
 from pyacrl.files import write_atomically
 from pyacrl.training.agent import Agent
 from pyacrl.training.evaluation import Evaluation
@@ -29,19 +30,30 @@ class _Filmed(VectorWrapper):
 
     def reset(self, **arguments: Any) -> Any:
         self._steps = 0
-        return self.env.reset(**arguments)
+        self._seen, info = self.env.reset(**arguments)
+        return self._seen, info
 
     def step(self, actions: Any) -> Any:
         if not self._steps:  # not at the reset, since one may only be a look for action masks
-            self._shoot()
-        *outcome, truncated, info = self.env.step(actions)
-        self._shoot()
+            self._add(self._frame())
+        self._seen, rewards, terminated, truncated, info = self.env.step(actions)
+        self._add(self._frame())
         self._steps += 1
-        return *outcome, truncated | (self._steps >= self._max_steps), info
+        return self._seen, rewards, terminated | (self._steps >= self._max_steps), truncated, info
 
-    def _shoot(self) -> None:
-        frames: Any = self.env.render()
-        self._add(np.ascontiguousarray(frames[0]))
+    def _frame(self) -> Frame:
+        try:
+            frames: Any = self.env.render()
+        except Exception as error:  # graphics libraries raise kinds of their own
+            raise RuntimeError(f"{env_name(self.env)} failed to draw: {error}") from error
+        return np.ascontiguousarray(frames[0])
+
+
+class _FilmedAtari(_Filmed):
+    """ale-py's vector env cannot draw, so this shows the newest frame that the agent sees."""
+
+    def _frame(self) -> Frame:
+        return np.kron(self._seen[0, -1, :, :, None], np.ones((4, 4, 3), np.uint8))
 
 
 def record(
@@ -51,11 +63,18 @@ def record(
     for driver in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # pygame would look for real ones
         os.environ.setdefault(driver, "dummy")
     film = _gif if path.suffix.lower() == ".gif" else _mp4
+    filmed: type[_Filmed]
+    if is_atari(agent._env):
+        envs, filmed, own_fps = open_envs(agent._env, 1, 1, for_training=False), _FilmedAtari, 15
+    else:
+        envs, filmed = _drawable(agent), _Filmed
+        own_fps = envs.metadata.get("render_fps", 30)
     with (
-        contextlib.closing(_drawable(agent)) as envs,
-        film(path, fps or envs.metadata.get("render_fps", 30)) as add,
+        contextlib.closing(envs),
+        frozen_statistics(envs, agent.envs),
+        film(path, fps or own_fps) as add,
     ):
-        return agent.evaluate(episodes, _Filmed(envs, add, max_steps), **play)
+        return agent.evaluate(episodes, filmed(envs, add, max_steps), **play)
 
 
 def _drawable(agent: Agent[Any]) -> Vector:
