@@ -239,7 +239,7 @@ def test_a_bad_config_gets_its_cause(run, content, said):
 
 def test_seeds_stop_together_resume_and_match_single_runs(run, monkeypatch):
     def stop_once_training():
-        while not (any(Path("many").glob("*/best.safetensors")) or over.wait(0.01)):
+        while not (any(Path("many").glob("*/versions.json")) or over.wait(0.01)):
             pass
         if not over.is_set():
             os.kill(os.getpid(), signal.SIGTERM)
