@@ -150,7 +150,7 @@ def plot(cells: Sequence[Sequence[Run]], targets: dict[str, float], path: Path) 
         axes.set(title=env_id, xlabel="steps", ylabel="training return")
         axes.set_xscale("log" if len(axes.lines) > 1 else "linear")
         axes.axhline(targets[env_id], color="0.4", linestyle=":", linewidth=1)
-        axes.legend(fontsize=7, loc="lower right")
+        axes.legend(fontsize=7)
     figure.savefig(path, dpi=80)
 
 
