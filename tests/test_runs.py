@@ -135,7 +135,9 @@ def test_rows_that_a_kill_left_past_the_checkpoint_are_not_repeated(run, monkeyp
     after_row(monkeypatch, 640, lambda: signal.raise_signal(signal.SIGTERM))
     run(f"{TRAIN} --out parts")
     Path("parts/metrics.csv").write_bytes(Path("whole/metrics.csv").read_bytes()[:-30])
+    (partial := Path("parts/.0123.partial")).touch()
     run("train --resume parts")
+    assert not partial.exists()
     assert_same_run("parts", "whole")
 
 

@@ -56,6 +56,8 @@ class Run:
         agent, folder = self._agent, self._folder
         with contextlib.closing(Log(folder)) as self._log:
             self._log.start(Metrics._fields, agent.num_timesteps, self._job.tensorboard)
+            for partial in folder.glob(".*.partial"):  # a kill left it
+                partial.unlink()
             self._job.write(folder / CONFIG)
             self._note_versions()
             self._best = self._best_so_far()

@@ -107,6 +107,8 @@ def _mp4(path: Path, fps: float) -> Film:
 
         def add(frame: Frame) -> None:
             nonlocal encoder
+            height, width, _ = frame.shape
+            frame = np.pad(frame, [(0, height % 2), (0, width % 2), (0, 0)], "edge")  # for H.264
             if encoder is None:
                 size, quiet = frame.shape[1::-1], {"ffmpeg_log_level": "error"}
                 encoder = ffmpeg.write_frames(draft, size, fps=fps, macro_block_size=2, **quiet)
