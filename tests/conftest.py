@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 
@@ -66,6 +68,11 @@ def run(capsys, monkeypatch, tmp_path):
         return code, *capsys.readouterr()
 
     return run
+
+
+def pytest_configure():
+    # A shell's background jobs start with Ctrl-C ignored, and tests send it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
