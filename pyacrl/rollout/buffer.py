@@ -239,13 +239,13 @@ class RolloutBuffer:
             if not self.place.is_gpu:
                 require_no_truncation(row[3], row[4])
             self.final_values[self.position] = math.nan  # so that a GPU flags its use
-        if valid is None and self.has_gaps:
+        if valid is None:
             self.valid[self.position] = True
-        self.has_gaps |= valid is not None
         self.core.write(self.position, *row)
         if not self.place.is_gpu:
             self.core.audit(self.position, False)
             self.check()
+        self.has_gaps |= valid is not None
         self.position += 1
 
     def as_row(self, field: str, value: Any) -> Array:
