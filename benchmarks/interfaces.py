@@ -13,7 +13,6 @@ import gymnasium
 import numpy as np
 import sb3_contrib
 import stable_baselines3 as sb3
-from examples.pixel_catch import Catch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import Logger
@@ -25,6 +24,7 @@ from benchmarks import report
 from benchmarks.__main__ import PAUSE
 from benchmarks.contenders import inputs
 from benchmarks.timing import Job, compare, repeat, wall_clock
+from examples.pixel_catch import Catch
 
 Setup = Callable[[], Job]
 POLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
