@@ -177,7 +177,9 @@ def test_one_fused_gradient_is_right_in_every_parameter(case, any_back_end):
         )
 
 
-@pytest.mark.parametrize(("env", "shared"), [("CartPole-v1", False), ("Pendulum-v1", True)])
+@pytest.mark.parametrize(
+    ("env", "shared"), [("CartPole-v1", False), ("Pendulum-v1", True), ("FrozenLake8x8-v1", False)]
+)
 def test_large_minibatches_are_sharded_without_loss(env, shared, any_back_end):
     agent = pyacrl.PPO(
         env,
@@ -301,7 +303,7 @@ def test_continuous_actions_are_normal(any_back_end, engine):
         {"num_envs": 50, "n_steps": 30, "batch_size": 300, "shared": True, "hidden": (200, 150)},
     ],
 )
-@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "Taxi-v4"])
 def test_the_thread_count_changes_no_bit(env, settings):
     def train(threads):
         agent = pyacrl.PPO(

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -34,13 +35,29 @@ struct Walk {
   }
   PYACRL_HD void observe(const double* state, double* observation) const { *observation = *state; }
 };
+// Its second step shows an infinity.
+struct Runaway {
+  static constexpr int kStateSize = 1, kObservationSize = 1, kActionSize = 1, kActionChoices = 2;
+  static constexpr double kStepNanoseconds = 5;
+  static EnvDescription describe() {
+    return {.id = "Runaway-v0", .max_episode_steps = 0, .observation_low = {0},
+            .observation_high = {INFINITY}};
+  }
+  PYACRL_HD void reset(double* state, Pcg64&, const Numbers&) const { state[0] = 1; }
+  PYACRL_HD Outcome<double> step(double* state, const double*) const {
+    state[0] *= 1e20;
+    return {0, false};
+  }
+  PYACRL_HD void observe(const double* state, double* observation) const { *observation = *state; }
+};
 """
 
 
 def pip_install(project, site, instruction_set, cuda):
-    pytest.importorskip("scikit_build_core")
+    """Fetches the build's requirements as a user's pip does, unless they are installed."""
     options = {"PYACRL_INSTRUCTION_SETS": instruction_set, "PYACRL_CUDA": "ON" if cuda else "OFF"}
-    command = "-m pip install -q --no-index --no-build-isolation --no-cache-dir --target"
+    is_offline = all(map(find_spec, ("scikit_build_core", "pythran")))
+    command = f"-m pip install -q {'--no-index --no-build-isolation' * is_offline} --target"
     defines = [f"-Ccmake.define.{name}={value}" for name, value in options.items()]
     paths = [os.path.dirname(pyacrl.__path__[0]), os.environ.get("PYTHONPATH", "")]
     subprocess.run(
@@ -58,10 +75,10 @@ def built(tmp_path_factory):
     (project / "walk.h").write_text(SCALAR_ENV)
     with (project / "CMakeLists.txt").open("a") as lists:
         lists.write("pyacrl_add_env(walk HEADER walk.h STRUCT Walk)\n")
+        lists.write("pyacrl_add_env(runaway HEADER walk.h STRUCT Runaway)\n")
     settings = project / "pyproject.toml"
-    settings.write_text(
-        settings.read_text().replace('"Docking-v0" =', '"Walk-v0" = "walk"\n"Docking-v0" =')
-    )
+    entries = '"Walk-v0" = "walk"\n"Runaway-v0" = "runaway"\n"Docking-v0" ='
+    settings.write_text(settings.read_text().replace('"Docking-v0" =', entries))
     pip_install(project, site, "", torch.cuda.is_available() and native.is_built("cuda"))
     return site
 
@@ -75,11 +92,10 @@ def site(built, tmp_path, monkeypatch):
     native_envs.cache_clear()
 
 
-def test_the_template_trains_from_the_command_line(site, capsys):
+def test_the_template_trains_from_the_command_line(site, run):
     options = "--total-steps 60000 --num-envs 16 --n-steps 64 --batch-size 256 --learning-rate 3e-3"
-    assert cli.main(["train", "Docking-v0", "--seed", "0", *options.split()]) == 0
-    output = capsys.readouterr().out
-    assert "fused engine" in output
+    code, output, _ = run(f"train Docking-v0 --seed 0 {options}")
+    assert code == 0 and "fused engine" in output
     assert float(output.split("episodes: ")[1].split()[0]) > 0  # it arrives; idling scores -5
 
 
@@ -105,6 +121,13 @@ def test_a_scalar_env_draws_numpys_numbers(site, device):
         assert np.array_equal(to_numpy(observations), wanted)
         assert np.array_equal(to_numpy(rewards), np.equal(wanted, 3))
     assert pyacrl.A2C(envs, seed=0).learn(1).engine == "fused"
+
+
+@pytest.mark.parametrize(("limit", "field"), [(2, "final_value"), (-1, "last_value")])
+def test_an_infinite_observation_is_not_bootstrapped_from(site, engine, device, limit, field):
+    envs = pyacrl.make_vec("Runaway-v0", 3, max_episode_steps=limit, device=device)
+    with pytest.raises(ValueError, match=f"{field} of env 0 at step 1 .* the observation"):
+        pyacrl.A2C(envs, n_steps=2, engine=engine).learn(1)
 
 
 def test_other_headers_are_refused_and_spoil_nothing_else(site, capsys):

@@ -139,6 +139,16 @@ void audit_step(BoundStorage& storage, Index step, bool observations_only) {
   });
 }
 
+void spoil(BoundStorage& storage, py::handle observations, py::handle values) {
+  Arrays call = Arrays::beside(storage.arrays);
+  Index count;
+  const void* from = storage.observations(call, observations, count);
+  require(count == storage.rollout.envs, "each env needs one observation");
+  float* to = call.get<float>(values, "values", count);
+  storage.run(
+      [&](const Executor& executor) { spoil_unsound(executor, storage.rollout, from, to); });
+}
+
 void sample(BoundStorage& storage, Index step, py::handle outputs, py::handle log_stds) {
   const Rollout& rollout = storage.rollout;
   storage.row(step);
@@ -207,6 +217,7 @@ void bind_storage(py::module_& module) {
       .def(py::init(&make_storage))
       .def("write", write)
       .def("audit", audit_step)
+      .def("spoil_unsound", spoil)
       .def("sample", sample)
       .def("encode", encode_observations)
       .def("gather", gather_minibatch)

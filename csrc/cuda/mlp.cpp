@@ -69,8 +69,10 @@ class GpuMlp final : public Mlp {
       envs.step(executor, step);
       forward(executor, {final_observations, rollout.envs, nullptr, rollout.final_values + row,
                          step.truncated});
+      spoil_unsound(executor, rollout, final_observations, rollout.final_values + row);
     }
     forward(executor, {observations, rollout.envs, nullptr, rollout.last_values, nullptr});
+    spoil_unsound(executor, rollout, observations, rollout.last_values);
   }
 
   void update(const Executor& executor, const Update& update) override {

@@ -67,12 +67,18 @@ struct Encoding {
   PYACRL_HD Index features() const { return classes > 0 ? classes : size; }
   PYACRL_HD Index bytes() const { return size * size_of(dtype); }
 
+  // The one feature that is 1, or -1 if the observation is out of range.
+  PYACRL_HD Index hot(const void* observations, Index row) const {
+    const std::uint64_t index = static_cast<const std::uint64_t*>(observations)[row] - start;
+    return index < std::uint64_t(classes) ? Index(index) : -1;
+  }
+
   // Writes features [begin, end) of observation `row` to out[feature * stride].
   PYACRL_HD void encode(const void* observations, Index row, Index begin, Index end, float* out,
                         Index stride = 1) const {
     if (classes > 0) {
-      const Index hot = static_cast<const std::int64_t*>(observations)[row];
-      for (Index k = begin; k < end; ++k) out[k * stride] = k + start == hot;
+      const Index one = hot(observations, row);
+      for (Index k = begin; k < end; ++k) out[k * stride] = k == one;
       return;
     }
     visit_typed(dtype, observations, [&](const auto* typed) {

@@ -70,6 +70,17 @@ struct Rollout {
   PYACRL_HD void* actions_at(Index sample) const {
     return static_cast<char*>(actions) + sample * action_bytes();
   }
+  // For a final or last observation, which is never stored or audited. tanh would make a finite
+  // value of an infinite one, so the value is made NaN for the audit to find.
+  PYACRL_HD void spoil_if_unsound(const void* unstored, Index env, float* their_values) const {
+    if (encoding.dtype > DType::f64) return;
+    visit_typed(encoding.dtype, unstored, [&](const auto* typed) {
+      bool is_sound = true;
+      for (Index k = 0; k < encoding.size; ++k)
+        is_sound &= is_finite(float(typed[env * encoding.size + k]));
+      if (!is_sound) their_values[env] = __builtin_nanf("");
+    });
+  }
 };
 
 // The samples that training may draw from: the first `count`, or those that `rows` lists.
@@ -104,6 +115,7 @@ void shuffle(const Executor&, const Rollout&, Index epoch, Index count, std::int
 // log_stds.
 void sample_step(const Executor&, const Rollout&, Index step, const float* outputs,
                  const float* log_stds);
+void spoil_unsound(const Executor&, const Rollout&, const void* observations, float* values);
 // Flags the first NaN, infinity or out-of-range index in steps [begin, end).
 void audit(const Executor&, const Rollout&, Index begin, Index end, bool observations_only);
 

@@ -107,6 +107,12 @@ void sample_step(const Executor& executor, const Rollout& rollout, Index step, c
   });
 }
 
+void spoil_unsound(const Executor& executor, const Rollout& rollout, const void* observations,
+                   float* values) {
+  for_each(executor, rollout.envs, 0.5 * double(rollout.encoding.size),
+           [=] PYACRL_KERNEL(Index env) { rollout.spoil_if_unsound(observations, env, values); });
+}
+
 // Flags the first of `count` samples from `first` that has an element for which `is_bad` holds.
 template <class IsBad>
 PYACRL_HD void flag_first(const Rollout& rollout, Index first, Index count, Index width,

@@ -29,6 +29,7 @@ class CpuMlp final : public Mlp {
       const CpuTower& added = towers_.emplace_back(executor, tower, network.activation, rollout);
       if (added.head().value >= 0) critic_ = index;
       weights_ += double(added.weights());
+      dense_weights_ += double(added.dense_weights());
       partial_stride_ = std::max(partial_stride_, added.partial_size());
       const Index chunks = Index(added.chunks().size());
       const Index groups = std::clamp<Index>(added.weights() / kGroupWeights, 1, chunks);
@@ -77,15 +78,18 @@ class CpuMlp final : public Mlp {
         act_tile(worker, row + first, count);
         const Step step = rollout_step(rollout_, t, observations, final_observations);
         envs.step_span(step, first, count);
-        forward_tile(worker,
-                     {final_observations, rollout_.envs, nullptr, rollout_.final_values + row,
-                      step.truncated},
+        if (!std::memchr(step.truncated + first, 1, count)) continue;
+        float* values = rollout_.final_values + row;
+        forward_tile(worker, {final_observations, rollout_.envs, nullptr, values, step.truncated},
                      first, count);
+        for (Index env = first; env < first + count; ++env)
+          if (step.truncated[env]) rollout_.spoil_if_unsound(final_observations, env, values);
       }
     });
     // A separate critic steers nothing, so it can wait and take full tiles.
     if (critic_ > 0) forward(executor, stored_values());
     forward(executor, {observations, rollout_.envs, nullptr, rollout_.last_values, nullptr});
+    spoil_unsound(executor, rollout_, observations, rollout_.last_values);
   }
 
   void update(const Executor& executor, const Update& update) override {
@@ -130,7 +134,7 @@ class CpuMlp final : public Mlp {
     return executor.interrupt && executor.interrupt->raised();
   }
   double forward_cost(Index samples) const {
-    return double(samples) * (10 + kNanosecondsPerWeight * weights_);
+    return double(samples) * (10 + kNanosecondsPerWeight * dense_weights_);
   }
   Forward stored_values() const {
     return {rollout_.observations, rollout_.samples(), nullptr, rollout_.values, nullptr};
@@ -282,7 +286,7 @@ class CpuMlp final : public Mlp {
   Rollout rollout_;
   std::vector<CpuTower> towers_;
   int critic_ = -1;
-  double weights_ = 0;
+  double weights_ = 0, dense_weights_ = 0;
   std::vector<Group> groups_;
   std::vector<Workspace> workspaces_;
   Epoch epoch_;

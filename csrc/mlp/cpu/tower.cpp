@@ -67,6 +67,7 @@ CpuTower::CpuTower(const Executor& executor, const Tower& tower, Activation acti
     : tower_(tower),
       activation_(activation),
       encoding_(rollout.encoding),
+      looks_up_(encoding_.classes > 0 && tower.layers.size() > 1),
       loss_inputs_(LossTile::input_columns(rollout)),
       layers_(tower.layers.size()) {
   for (int l = 0; l < int(layers_.size()); ++l) {
@@ -76,13 +77,16 @@ CpuTower::CpuTower(const Executor& executor, const Tower& tower, Activation acti
     packed.inputs = layer.inputs;
     packed.outputs = layer.outputs;
     packed.weighted = is_head && head().log_std >= 0 ? head().log_std : layer.outputs;
-    packed.gradient_transposed = !is_head && layer.inputs < std::min(kFloats, layer.outputs);
+    const bool is_table = l == 0 && looks_up_;
+    packed.gradient_transposed =
+        is_table || (!is_head && layer.inputs < std::min(kFloats, layer.outputs));
     packed.weight_partial = partial_size_;
     partial_size_ += packed.gradient_transposed ? layer.inputs * padded(layer.outputs)
                                                 : layer.outputs * padded(layer.inputs);
     packed.bias_partial = partial_size_;
     partial_size_ = round_up(partial_size_ + padded(layer.outputs), 32);
     weights_ += padded(layer.inputs) * layer.outputs;
+    dense_weights_ += (is_table ? kFloats : padded(layer.inputs)) * layer.outputs;
     for (int p = 0; p < int(layer.pieces.size()); ++p)
       for (int row = 0; row < layer.pieces[p].rows; row += kChunkRows)
         chunks_.push_back({l, p, row, std::min(kChunkRows, layer.pieces[p].rows - row)});
@@ -103,7 +107,7 @@ Workspace CpuTower::make_workspace(const Executor& executor) const {
   carve(executor, space.memory, [&](const auto& take) {
     Index widest = 0;
     for (std::size_t l = 0; l < layers_.size(); ++l) {
-      const Index stride = padded(layers_[l].inputs);
+      const Index stride = l == 0 && looks_up_ ? 0 : padded(layers_[l].inputs);
       space.inputs[l] = {take(kTileRows * stride), stride};
       if (l > 0) widest = std::max(widest, stride);
     }
@@ -114,13 +118,37 @@ Workspace CpuTower::make_workspace(const Executor& executor) const {
   return space;
 }
 
+void CpuTower::look_up(const Workspace& space, Index rows) const {
+  const Packed& layer = layers_[0];
+  for (Index i = 0; i < rows; ++i) {
+    for (Index k = 0; k < layer.outputs; k += kFloats) {
+      Floats y = load<Floats>(layer.bias + k);
+      if (space.hot[i] >= 0) y += load<Floats>(layer.transposed[space.hot[i]] + k);
+      store(space.inputs[1][i] + k, y);
+    }
+  }
+}
+
+void CpuTower::scatter(const Workspace& space, Index rows, Rows<const float> delta,
+                       Rows<float> gradient) const {
+  for (Index i = 0; i < rows; ++i) {
+    if (space.hot[i] < 0) continue;
+    float* sums = gradient[space.hot[i]];
+    for (Index k = 0; k < layers_[0].outputs; k += kFloats)
+      store(sums + k, load<Floats>(sums + k) + load<Floats>(delta[i] + k));
+  }
+}
+
 void CpuTower::forward(Workspace& space, Index rows) const {
   const std::size_t hidden = layers_.size() - 1;
   for (std::size_t l = 0; l < hidden; ++l) {
     const Packed& layer = layers_[l];
     const Rows<float> x = space.inputs[l], y = space.inputs[l + 1];
-    multiply({x.data, x.stride, 1, layer.transposed, {layer.bias, 0}, y, layer.inputs}, rows,
-             layer.outputs);
+    if (l == 0 && looks_up_)
+      look_up(space, rows);
+    else
+      multiply({x.data, x.stride, 1, layer.transposed, {layer.bias, 0}, y, layer.inputs}, rows,
+               layer.outputs);
     if (activation_ == Activation::tanh)
       activate_rows<Activation::tanh>(y, rows, layer.outputs);
     else
@@ -156,6 +184,10 @@ void CpuTower::backward(Workspace& space, Index rows, float* partial, bool first
                                                                    ? layer.transposed.stride
                                                                    : layer.weight.stride};
     const Rows<const float> start{first_tile ? nullptr : gradient.data, gradient.stride};
+    if (l == 0 && looks_up_) {
+      if (first_tile) std::fill_n(gradient.data, layer.inputs * gradient.stride, 0.0f);
+      return scatter(space, rows, {delta, per_sample}, gradient);
+    }
     if (layer.gradient_transposed)
       multiply({x.data, 1, x.stride, {delta, per_sample}, start, gradient, rows}, layer.inputs,
                layer.outputs);
@@ -201,11 +233,21 @@ double CpuTower::reduce(const Chunk& chunk, Rows<const float> partials, Index co
   if (!piece.weight.value) return squares;
   const Rows<float> to{piece.weight.gradient + chunk.begin * layer.inputs, layer.inputs};
   if (layer.gradient_transposed) {
-    for (Index k = 0; k < layer.inputs; ++k) {
-      float column[kChunkRows];
+    const auto sum_column = [&](Index k, float* column) {
       squares +=
           sum_partials(partials, count, layer.weight_partial + k * layer.transposed.stride + first,
                        chunk.rows, column);
+    };
+    Index k = 0;
+    for (; k + kFloats <= layer.inputs; k += kFloats) {
+      float columns[kFloats][kChunkRows] = {}, turned[kChunkRows][kFloats];
+      for (int j = 0; j < kFloats; ++j) sum_column(k + j, columns[j]);
+      transpose({columns[0], kChunkRows}, kFloats, chunk.rows, {turned[0], kFloats});
+      for (Index row = 0; row < chunk.rows; ++row) store(to[row] + k, load<Floats>(turned[row]));
+    }
+    for (; k < layer.inputs; ++k) {
+      float column[kChunkRows];
+      sum_column(k, column);
       for (Index row = 0; row < chunk.rows; ++row) to[row][k] = column[row];
     }
     return squares;

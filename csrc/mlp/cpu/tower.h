@@ -15,6 +15,7 @@ inline constexpr int kTileRows = 96;  // a multiple of kBlockRows and of every v
 struct Workspace {
   Scratch<float> memory;
   std::vector<Rows<float>> inputs;  // of each layer
+  Index hot[kTileRows];             // in place of one-hot inputs: each one's class, or -1
   float* deltas[2];
   LossTile tile;
 };
@@ -31,11 +32,16 @@ class CpuTower {
   const HeadRows& head() const { return tower_.head; }
   const std::vector<Chunk>& chunks() const { return chunks_; }
   Index weights() const { return weights_; }
+  // Of those, the ones that each sample multiplies.
+  Index dense_weights() const { return dense_weights_; }
   Index partial_size() const { return partial_size_; }
   Workspace make_workspace(const Executor&) const;
 
   void encode(Workspace& space, const void* observations, Index row, Index into) const {
-    encoding_.encode(observations, row, 0, encoding_.features(), space.inputs[0][into]);
+    if (looks_up_)
+      space.hot[into] = encoding_.hot(observations, row);
+    else
+      encoding_.encode(observations, row, 0, encoding_.features(), space.inputs[0][into]);
   }
   // From encoded inputs to the head's outputs in space.tile.
   void forward(Workspace&, Index rows) const;
@@ -59,14 +65,18 @@ class CpuTower {
     Index weight_partial, bias_partial;
   };
 
+  void look_up(const Workspace&, Index rows) const;
+  void scatter(const Workspace&, Index rows, Rows<const float> delta, Rows<float> gradient) const;
+
   Tower tower_;
   Activation activation_;
   Encoding encoding_;
+  bool looks_up_;  // a one-hot input picks a row of the first layer, with no product
   int loss_inputs_;
   std::vector<Packed> layers_;
   std::vector<Chunk> chunks_;
   Scratch<float> memory_;
-  Index weights_ = 0, partial_size_ = 0;
+  Index weights_ = 0, dense_weights_ = 0, partial_size_ = 0;
 };
 
 }  // namespace pyacrl
