@@ -84,7 +84,7 @@ def test_the_call_in_the_docs_replaces_the_scripts_loop(device):
     next_value = torch.randn(1, 4, generator=generator).to(device)
     args = SimpleNamespace(gamma=0.9, gae_lambda=0.8)
     scope = locals() | {"torch": torch, "pyacrl": pyacrl}
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/cleanrl.md").read_text(), re.S)
+    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs/cleanrl.md").read_text(), re.S)
     exec(next(block for block in blocks if "torch.cat" in block), scope)
 
     # dones[t] says that observation t opens an episode, so nothing before t looks past it.
