@@ -38,7 +38,10 @@ def gae(
     arrays; float64 if `values` is, else float32. They carry no gradient.
     """
     rollout = rewards, values, last_values, terminated, truncated, final_values
-    return _estimate(*rollout, gamma, gae_lambda, out, threads)
+    results: tuple[Array, Array] | None = None
+    if out is None and threads is None:
+        results = native.cpu().gae_if_ready(*rollout, gamma, gae_lambda, _THREADED_SIZE)
+    return results or _estimate(*rollout, gamma, gae_lambda, out, threads)
 
 
 def total_return(
@@ -124,12 +127,10 @@ def _estimate(
 ) -> tuple[Array, Array]:
     gamma = checks.number("gamma", gamma, high=1)
     gae_lambda = checks.number("gae_lambda", gae_lambda, high=1)
-    place, tensor = HOST, None
-    if type(values) is not np.ndarray or type(rewards) is not np.ndarray:
-        tensor = values if is_tensor(values) else rewards if is_tensor(rewards) else None
-        place = Gpu(tensor.device) if tensor is not None and _has_kernels(tensor) else HOST
-        if not (place.is_gpu and is_tensor(values)):
-            values = to_numpy(values, "values")
+    tensor = values if is_tensor(values) else rewards if is_tensor(rewards) else None
+    place = Gpu(tensor.device) if tensor is not None and _has_kernels(tensor) else HOST
+    if not (place.is_gpu and is_tensor(values)):
+        values = to_numpy(values, "values")
     is_double = values.itemsize == 8 and (
         values.is_floating_point() if is_tensor(values) else values.dtype.kind == "f"
     )

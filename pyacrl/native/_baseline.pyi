@@ -32,6 +32,18 @@ def gae32(
 
 gae64 = gae32
 
+def gae_if_ready(
+    rewards: object,
+    values: object,
+    last_values: object,
+    terminated: object,
+    truncated: object,
+    final_values: object,
+    gamma: object,
+    gae_lambda: object,
+    limit: int,
+    /,
+) -> tuple[_Array, _Array] | None: ...
 def plan_step(
     storage: Storage, optimizer: _Optimizer, kl_limit: float, measured: _Array, plan: _Array, /
 ) -> None: ...
