@@ -28,6 +28,17 @@ struct Rows {
   operator Rows<const T>() const { return {data, stride}; }
 };
 
+// Addresses that will be read soon. Products ask for a few at a time, so that cache misses pass
+// behind their arithmetic.
+struct Lookahead {
+  const void* const* next = nullptr;
+  const void* const* end = nullptr;
+
+  void advance() {
+    for (int i = 0; i < 6 && next != end; ++i) __builtin_prefetch(*next++, 0, 2);
+  }
+};
+
 // c = start + a * b. `a` may have any strides. A `start` with stride 0 is a bias; null is zero.
 struct Product {
   const float* a;
@@ -35,6 +46,7 @@ struct Product {
   Rows<const float> b, start;
   Rows<float> c;
   Index depth;
+  Lookahead* lookahead;
 };
 
 // The largest block whose sums stay in registers: AVX-512 and NEON have 32 of them, others 16.
@@ -49,6 +61,7 @@ template <int kRows, int kVectors>
 void multiply_blocks(const Product& product, Index row, Index blocks, Index column) {
   const Product p = product;
   for (; blocks > 0; --blocks, row += kRows) {
+    p.lookahead->advance();
     Floats sums[kRows][kVectors];
     PYACRL_UNROLL
     for (int i = 0; i < kRows; ++i) {

@@ -118,7 +118,7 @@ class CpuMlp final : public Mlp {
   }
 
  private:
-  static constexpr Index kGroupWeights = 16384;
+  static constexpr Index kGroupWeights = 16384, kCachedSamples = 16384;
 
   // Every `stride`-th chunk of one tower, from `first`.
   struct alignas(64) Group {
@@ -252,6 +252,21 @@ class CpuMlp final : public Mlp {
     return std::sqrt(squares);
   }
 
+  // In a large rollout, a shuffled sample is a cache miss in each of its arrays.
+  void look_ahead(Workspace& space, const HeadRows& head, const std::uint32_t* samples,
+                  Index count) const {
+    const void** end = space.upcoming;
+    for (Index i = 0; i < count; ++i) {
+      *end++ = rollout_.observations_at(samples[i]);
+      if (head.value >= 0) *end++ = rollout_.returns + samples[i];
+      if (head.policy < 0) continue;
+      *end++ = rollout_.log_probs + samples[i];
+      *end++ = rollout_.advantages + samples[i];
+      *end++ = rollout_.actions_at(samples[i]);
+    }
+    space.lookahead = {space.upcoming, end};
+  }
+
   Shard differentiate_shard(const Executor& executor, const LossSettings& settings,
                             const BatchScale& scale, int index, Workspace& space,
                             const std::uint32_t* samples, Index count, float* partial) {
@@ -267,6 +282,9 @@ class CpuMlp final : public Mlp {
         tower.encode(space, rollout_.observations, samples[first + i], i);
         tile.fetch(rollout_, tower.head(), settings, samples[first + i], i);
       }
+      if (rollout_.samples() > kCachedSamples)
+        look_ahead(space, tower.head(), samples + first + rows,
+                   least(kTileRows, count - first - rows));
       tower.forward(space, rows);
       for (int i = 0; i < rows; i += kFloats)
         LossLanes<Floats>(tile, i, load<Floats>(kLane) < Floats(float(rows - i)), settings, scale)

@@ -147,8 +147,15 @@ void CpuTower::forward(Workspace& space, Index rows) const {
     if (l == 0 && looks_up_)
       look_up(space, rows);
     else
-      multiply({x.data, x.stride, 1, layer.transposed, {layer.bias, 0}, y, layer.inputs}, rows,
-               layer.outputs);
+      multiply({x.data,
+                x.stride,
+                1,
+                layer.transposed,
+                {layer.bias, 0},
+                y,
+                layer.inputs,
+                &space.lookahead},
+               rows, layer.outputs);
     if (activation_ == Activation::tanh)
       activate_rows<Activation::tanh>(y, rows, layer.outputs);
     else
@@ -189,16 +196,17 @@ void CpuTower::backward(Workspace& space, Index rows, float* partial, bool first
       return scatter(space, rows, {delta, per_sample}, gradient);
     }
     if (layer.gradient_transposed)
-      multiply({x.data, 1, x.stride, {delta, per_sample}, start, gradient, rows}, layer.inputs,
-               layer.outputs);
+      multiply({x.data, 1, x.stride, {delta, per_sample}, start, gradient, rows, &space.lookahead},
+               layer.inputs, layer.outputs);
     else
-      multiply({delta, per_output, per_sample, x, start, gradient, rows}, layer.weighted,
-               layer.inputs);
+      multiply({delta, per_output, per_sample, x, start, gradient, rows, &space.lookahead},
+               layer.weighted, layer.inputs);
     if (l == 0) return;
 
     const Rows<float> below{space.deltas[l % 2], x.stride};
-    multiply({delta, per_sample, per_output, layer.weight, {}, below, layer.weighted}, rows,
-             layer.inputs);
+    multiply(
+        {delta, per_sample, per_output, layer.weight, {}, below, layer.weighted, &space.lookahead},
+        rows, layer.inputs);
     float* bias_gradient = partial + layers_[l - 1].bias_partial;
     if (activation_ == Activation::tanh)
       backpropagate_rows<Activation::tanh>(below, x, rows, layer.inputs, bias_gradient, first_tile);

@@ -17,6 +17,8 @@ struct Workspace {
   std::vector<Rows<float>> inputs;  // of each layer
   Index hot[kTileRows];             // in place of one-hot inputs: each one's class, or -1
   float* deltas[2];
+  const void* upcoming[5 * kTileRows];
+  Lookahead lookahead;  // over `upcoming`
   LossTile tile;
 };
 
