@@ -36,7 +36,7 @@ SHAPES = [
 def ratio(first: Callable[[], Job], second: Callable[[], Job], seconds: float) -> float:
     """The time of a unit of the first job over that of the second."""
     setups = {"first": lambda: wall_clock(first()), "second": lambda: wall_clock(second())}
-    results = compare(setups, seconds, repeats=5)
+    results = compare(setups, seconds, repeats=15)
     report.print_problems(results.items())
     return report.speedup(results["second"], results["first"]) or float("nan")
 
@@ -90,7 +90,7 @@ def threads(seconds: float) -> None:
             f"step(), {n:,} envs": partial(stepping, "CartPole-v1", n)
             for n in (4096, 10_000, 10**6)
         },
-        **{f"gae, 128 x {n:,}": partial(gae, 128, n) for n in (600, 4096)},
+        **{f"gae, 128 x {n:,}": partial(gae, 128, n) for n in (600, 2048, 4096)},
     }
     for name, make in cases.items():
         print(f"  {name}: {ratio(make(threads=1), make(threads=2), seconds):.2f}x")
@@ -126,7 +126,7 @@ def main() -> None:
     parts = {each.__name__: each for each in (shapes, growth, threads, sharing)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--seconds", type=float, default=0.1, help="length of one turn")
+    parser.add_argument("--seconds", type=float, default=0.05, help="length of one turn")
     args = parser.parse_args()
     for name in args.parts:
         parts[name](args.seconds)

@@ -12,7 +12,7 @@ import numpy as np
 from pyacrl import checks, machine, native
 from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, HOST, Array, Gpu, Host, is_tensor, to_numpy
 
-_THREADED_SIZE = 2**16  # below this, asking how many cores there are costs more than they save
+_THREADED_SIZE = 2**18  # below this, asking how many cores there are costs more than they save
 
 
 def gae(

@@ -173,7 +173,7 @@ void run_gae(const Executor& executor, const GaeKernels<T, kTruncates>& gae) {
   if (gae.envs >= 8) {
     static const T zeros[kWidest] = {};
     const Index width = least(kWidest, round_up(ceil_div(gae.envs, 2), 256));
-    for_each(executor, ceil_div(gae.envs, width), 0.2 * double(width * gae.steps), [&](Index i) {
+    for_each(executor, ceil_div(gae.envs, width), 0.07 * double(width * gae.steps), [&](Index i) {
       const Index first = i * width;
       fill_rows(gae, first, least(width, gae.envs - first), zeros, gae.advantages, gae.returns);
     });
