@@ -27,7 +27,7 @@ def is_tensor(value: object) -> TypeGuard["torch.Tensor"]:
 def to_numpy(value: Any, name: str = "the array") -> np.ndarray[Any, Any]:
     """A numeric NumPy array, sharing memory where it can."""
     if is_tensor(value):
-        is_odd_float = value.is_floating_point() and value.element_size() < 4
+        is_odd_float = value.itemsize < 4 and value.is_floating_point()
         value = (value.float() if is_odd_float else value).numpy(force=True)
     try:
         array = np.asarray(value)

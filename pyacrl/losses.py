@@ -113,10 +113,12 @@ def standardize(advantages: Tensor, mask: Tensor | None = None) -> Tensor:
 
 def _aligned(mask: Tensor | None, *tensors: Tensor) -> tuple[list[Tensor], Tensor | None]:
     every = [*tensors] if mask is None else [*tensors, mask]
-    shape = min((tensor.shape for tensor in every), key=len)
-    if any(tensor.shape not in (shape, (*shape, 1)) for tensor in every):
-        raise ValueError(f"shapes differ: {', '.join(str(tuple(each.shape)) for each in every)}")
-    every = [tensor if tensor.shape == shape else tensor.squeeze(-1) for tensor in every]
+    shapes = [tensor.shape for tensor in every]
+    if shapes.count(shapes[0]) < len(shapes):
+        shape = min(shapes, key=len)
+        if any(each not in (shape, (*shape, 1)) for each in shapes):
+            raise ValueError(f"shapes differ: {', '.join(str(tuple(each)) for each in shapes)}")
+        every = [tensor if tensor.shape == shape else tensor.squeeze(-1) for tensor in every]
     if mask is None:
         return every, None
     keep = every.pop().bool()

@@ -78,11 +78,11 @@ class Layout:
     parts: tuple[Part, ...] = ()  # of an observation that is stored flattened
     is_binary: bool = False  # the network sees only 0 and 1, or each component chooses between them
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
     def width(self) -> int:
         """Network inputs or outputs: one per choice or per element."""
         return self.choices or self.size

@@ -24,7 +24,9 @@ class A2C(Agent[ActorCriticConfig]):
         policy = losses.policy_gradient_loss(log_probs, advantages)
         value = losses.value_loss(values, batch.returns)
         entropy = distribution.entropy().mean()
-        total = policy + config.vf_coef * value - config.ent_coef * entropy
+        total = policy + config.vf_coef * value
+        if config.ent_coef:
+            total = total - config.ent_coef * entropy
 
         kl = losses.approx_kl(log_probs.detach(), batch.log_probs)
         return Loss(total, policy, value, entropy, kl, clip_fraction=kl.new_zeros(()))

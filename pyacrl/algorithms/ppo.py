@@ -26,7 +26,9 @@ class PPO(Agent[PPOConfig]):
         policy = losses.clipped_surrogate_loss(log_probs, batch.log_probs, advantages, clip_range)
         value = losses.value_loss(values, batch.returns, batch.values, config.clip_range_vf)
         entropy = distribution.entropy().mean()
-        total = policy + config.vf_coef * value - config.ent_coef * entropy
+        total = policy + config.vf_coef * value
+        if config.ent_coef:
+            total = total - config.ent_coef * entropy
 
         kl = losses.approx_kl(log_probs.detach(), batch.log_probs)
         clipped = losses.clip_fraction(log_probs, batch.log_probs, clip_range)

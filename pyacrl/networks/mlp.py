@@ -72,7 +72,7 @@ class MlpPolicy(nn.Module):
 
 def flat(batch: Tensor) -> Tensor:
     """A row for each sample, also if samples are scalars or there are none."""
-    return batch.unsqueeze(-1).flatten(1)
+    return batch if batch.ndim == 2 else batch.unsqueeze(-1).flatten(1)
 
 
 def linear(inputs: int, outputs: int, gain: float, generator: torch.Generator | None) -> nn.Linear:

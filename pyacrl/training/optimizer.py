@@ -43,6 +43,7 @@ class Optimizer:
         self.gradient, self.first_moment, self.second_moment, self._change = (
             self.parameters[0].new_zeros(sum(self._sizes)) for _ in range(4)
         )
+        self._gradients = self._per_parameter(self.gradient)
         self._changes = self._per_parameter(self._change)
         self._is_adam = config.optimizer == "adam"
         self.steps = buffer.place.zeros(1, FLOAT64)
@@ -84,9 +85,8 @@ class Optimizer:
         loss.total.backward(inputs=only)
         with torch.no_grad():
             gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
-            torch.cat(
-                [gradient.to_dense().reshape(-1) for gradient in gradients], out=self.gradient
-            )
+            dense = [each.to_dense() if each.is_sparse else each for each in gradients]
+            torch._foreach_copy_(self._gradients, dense)
             taken, *plan = self._judge(self._measure(loss), kl_limit)
             if not self._buffer.place.is_gpu and not taken:
                 return False
