@@ -120,8 +120,8 @@ def test_predictions_values_and_their_random_stream_come_back(path, device):
 
 
 def test_a_checkpoint_goes_on_alike_on_another_engine_and_device(path, device):
-    agent = pyacrl.A2C("Pendulum-v1", normalize=True, device=device, **SMALL).learn(200)
-    agent.save(path)
+    agent = pyacrl.A2C("Pendulum-v1", normalize=True, device=device, engine="fused", **SMALL)
+    agent.learn(200).save(path)
     moved = pyacrl.load(path, engine="torch", device="cpu").learn(1)
     assert (agent.engine, moved.engine) == ("fused", "torch")
     torch.testing.assert_close(weights(moved), weights(agent.learn(1)), atol=1e-5, rtol=0)

@@ -120,7 +120,7 @@ def test_a_scalar_env_draws_numpys_numbers(site, device):
         observations, rewards, *_ = envs.step(np.ones(70, int))
         assert np.array_equal(to_numpy(observations), wanted)
         assert np.array_equal(to_numpy(rewards), np.equal(wanted, 3))
-    assert pyacrl.A2C(envs, seed=0).learn(1).engine == "fused"
+    assert pyacrl.A2C(envs, seed=0, engine="fused").learn(1).metrics.updates == 1
 
 
 @pytest.mark.parametrize(("limit", "field"), [(2, "final_value"), (-1, "last_value")])

@@ -39,7 +39,7 @@ NESTS = [
 def test_an_observation_is_learnt_from_as_its_flattened_form_would_be(space, mode, device):
     def train(make):
         envs = SyncVectorEnv([make] * 2, autoreset_mode=mode) if mode else make
-        return PPO(envs, device=device, **SMALL).learn(64)
+        return PPO(envs, device=device, engine="fused", **SMALL).learn(64)
 
     agent = train(lambda: NoiseEnv(space, Discrete(3)))
     flat = train(lambda: FlattenObservation(NoiseEnv(space, Discrete(3))))
