@@ -132,6 +132,19 @@ void require(bool condition, const char* message) {
   if (!condition) throw py::value_error(message);
 }
 
+// At exit, Python ends a daemon thread by unwinding from inside the restore. That would release
+// the callers' arrays without the GIL, so the thread sleeps until the process ends instead.
+void retake_gil(PyThreadState* state) {
+  struct SleepIfUnwound {
+    bool has_gil = false;
+    ~SleepIfUnwound() {
+      while (!has_gil) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  } guard;
+  PyEval_RestoreThread(state);
+  guard.has_gil = true;
+}
+
 bool poll_signals() {
   // Only the main thread runs handlers, and only it is sure to outlive the interpreter's exit.
   if (PyThread_get_thread_ident() != main_thread) return false;

@@ -94,6 +94,7 @@ class Exclusive {
 
 void watch_main_thread();
 bool poll_signals();
+void retake_gil(PyThreadState*);
 
 // Runs work(executor) without the GIL, then raises whatever a signal handler raised meanwhile.
 template <class Work>
@@ -101,8 +102,6 @@ void run_native(const Arrays& arrays, int threads, const Work& work) {
   Executor executor = arrays.executor(threads);
   Interrupt interrupt(poll_signals);
   executor.interrupt = &interrupt;
-  // Not a scoped release: at exit Python ends daemon threads by unwinding from inside the restore,
-  // which a destructor would turn into an abort.
   std::exception_ptr failure;
   PyThreadState* state = PyEval_SaveThread();
   try {
@@ -110,7 +109,7 @@ void run_native(const Arrays& arrays, int threads, const Work& work) {
   } catch (const std::exception&) {
     failure = std::current_exception();
   }
-  PyEval_RestoreThread(state);
+  retake_gil(state);
   if (interrupt.raised()) throw py::error_already_set();
   if (failure) std::rethrow_exception(failure);
 }
