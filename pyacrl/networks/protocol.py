@@ -1,7 +1,6 @@
 """Calls any policy module and checks what it returns."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyacrl.arrays import Shape
 from pyacrl.networks.distributions import Categorical, Categoricals, Distribution, Gaussian
 from pyacrl.networks.mlp import flat
 from pyacrl.spaces import Layout
@@ -72,7 +70,14 @@ def run_policy(
             f"for this action space the policy must return tensors ({', '.join(names)})"
         )
     count, width = features.shape[0], actions.width
-    allowed = _allowed_shapes(actions, count, None if memory is None else memory[0].shape)
+    per_action = [(count, width), (count, *actions.feature_shape)]
+    allowed = {
+        "logits": [(count, width), (count, actions.size)] if actions.is_binary else per_action,
+        "means": per_action,
+        "log_std": [(count, width), (width,), (1, width), (1,), ()],
+        "values": [(count,), (count, 1)],
+        "state": [tuple(each.shape) for each in (memory or ())[:1]],
+    }
     for name, tensor in zip(names, returned, strict=True):
         if tensor.shape not in allowed[name]:
             raise ValueError(
@@ -88,16 +93,3 @@ def run_policy(
         values if values.ndim == 1 else values.reshape(count),
         None if memory is None else returned[-1].float(),
     )
-
-
-@functools.lru_cache(maxsize=32)
-def _allowed_shapes(actions: Layout, count: int, state: Shape | None) -> dict[str, list[Shape]]:
-    width = actions.width
-    per_action = [(count, width), (count, *actions.feature_shape)]
-    return {
-        "logits": [(count, width), (count, actions.size)] if actions.is_binary else per_action,
-        "means": per_action,
-        "log_std": [(count, width), (width,), (1, width), (1,), ()],
-        "values": [(count,), (count, 1)],
-        "state": [tuple(state or ())],
-    }
