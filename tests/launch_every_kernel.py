@@ -33,6 +33,7 @@ pyacrl.PPO(
     n_epochs=1,
     cuda_graphs=False,
     device="cuda",
+    engine="fused",
 ).learn(1)
 
 for shape in [(1, 1), (37, 131), (1001, 3)]:
