@@ -8,17 +8,15 @@ import torch
 from oracle import flat_weights
 
 import pyacrl
-from pyacrl.cli import train
 from pyacrl.config import CONFIGS
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_each_trainer_learns_cartpole_from_the_command_line(name, capsys):
+def test_each_trainer_learns_cartpole_from_the_command_line(name, run):
     """Far below what the presets reach and far above a random policy's 22, so for any seed."""
-    short = ["--total-steps", "30000"] if name in ("npg", "trpo") else []
-    train.main(["CartPole-v1", "--algo", name, "--seed", "0", "--threads", "1", *short])
-    printed = capsys.readouterr().out
-    assert "the tuned preset" in printed and "fused engine" in printed
+    short = "--total-steps 30000" if name in ("npg", "trpo") else ""
+    code, printed, _ = run(f"train CartPole-v1 --algo {name} --seed 0 --threads 1 {short}")
+    assert code == 0 and "the tuned preset" in printed and "fused engine" in printed
     assert float(printed.split("episodes: ")[1].split()[0]) > 150
 
 
