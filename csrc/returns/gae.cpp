@@ -6,6 +6,16 @@
 
 namespace pyacrl {
 
+// On the bits: given a choice, compilers work out all that follows it both ways.
+template <class T>
+PYACRL_HD T zero_if(bool condition, T number) {
+  std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t> bits;
+  std::memcpy(&bits, &number, sizeof bits);
+  bits &= decltype(bits)(condition) - 1;
+  std::memcpy(&number, &bits, sizeof bits);
+  return number;
+}
+
 // One step of the recurrence A[t] = delta + decay * A[t + 1].
 template <class T>
 struct Link {
@@ -32,9 +42,9 @@ struct GaeKernels : Gae<T> {
       next_value = truncated ? final_value : next_value;
       ended |= truncated;
     }
-    const T value = this->values[i], bootstrap = terminated ? T(0) : next_value;
+    const T value = this->values[i], bootstrap = zero_if(terminated, next_value);
     return {this->rewards[i] * reward_scale + this->gamma * bootstrap - value,
-            ended ? T(0) : this->gamma * this->lambda, value};
+            zero_if(ended, this->gamma * this->lambda), value};
   }
 
   // Visits links from end - 1 down to begin, fetching several before it needs the first.
