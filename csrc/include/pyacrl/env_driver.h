@@ -23,6 +23,9 @@ template <class Env>
 struct EnvKernels {
   using Real = Vector<double>;
   static constexpr int kWidth = kLanes<Real>;
+  static constexpr bool kOnLanes = kWidth > 1 && StepsOn<Env, Real>;
+  // An env states its cost on the widest vectors, of eight lanes.
+  static constexpr double kNanoseconds = Env::kStepNanoseconds * (kOnLanes ? 8.0 / kWidth : 1);
 
   Env env;
   EnvState state;
@@ -202,7 +205,7 @@ struct EnvKernels {
 
   PYACRL_HD void step_span(const Step& step, Index first, int count) const {
     double rewards[kSpan], terminal[kSpan];
-    if constexpr (kWidth > 1 && StepsOn<Env, Real>)
+    if constexpr (kOnLanes)
       advance_lanes(step, first, count, rewards, terminal);
     else
       advance_each(step, first, count, rewards, terminal);
@@ -290,7 +293,7 @@ class EnvDriver final : public EnvBatch {
       for_each(executor, spans(), kSpan * 0.1, [=] PYACRL_KERNEL(Index span) {
         kernels.check(step, span * kSpan, int(least(kSpan, count - span * kSpan)));
       });
-    for_each(executor, spans(), kSpan * Env::kStepNanoseconds, [=] PYACRL_KERNEL(Index span) {
+    for_each(executor, spans(), kSpan * kernels.kNanoseconds, [=] PYACRL_KERNEL(Index span) {
       if (has_fault(kernels.state.fault)) return;
       const Index first = span * kSpan;
       if (first + kSpan <= count)

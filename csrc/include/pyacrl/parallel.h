@@ -44,8 +44,9 @@ void for_each(const Executor& executor, Index count, double nanoseconds, const B
   // These bodies stream their data once, so a second core also has to fetch it from the first.
   constexpr double kTaskNanoseconds = 8000;
   const double total = double(count) * nanoseconds;
-  const Index tasks = std::max<Index>(
+  Index tasks = std::max<Index>(
       1, least(Index(total / kTaskNanoseconds), least(count, 4 * executor.threads)));
+  if (tasks > executor.threads) tasks -= tasks % executor.threads;  // so that all finish together
   run_tasks(executor, tasks, total, [&](Index task, int) {
     const Body local = body;  // keeps captures in registers across the body's stores
     for (Index i = count * task / tasks, end = count * (task + 1) / tasks; i < end; ++i) local(i);
