@@ -179,10 +179,13 @@ void fill_rows(const GaeKernels<T, kTruncates> gae, Index first, Index count, co
 template <class T, bool kTruncates>
 void run_gae(const Executor& executor, const GaeKernels<T, kTruncates>& gae) {
 #ifndef PYACRL_GRID
-  constexpr Index kWidest = 2048;
+  // Each core prefetches past its piece of a row into its neighbour's, which costs it about as much
+  // as this many envs where the two share no cache.
+  constexpr Index kNarrowest = 2048;
   if (gae.envs >= 8) {
-    static const T zeros[kWidest] = {};
-    const Index width = least(kWidest, round_up(ceil_div(gae.envs, 2), 256));
+    static const T zeros[2 * kNarrowest] = {};
+    const Index pieces = std::max<Index>(1, gae.envs / kNarrowest);
+    const Index width = round_up(ceil_div(gae.envs, pieces), 32);
     for_each(executor, ceil_div(gae.envs, width), 0.07 * double(width * gae.steps), [&](Index i) {
       const Index first = i * width;
       fill_rows(gae, first, least(width, gae.envs - first), zeros, gae.advantages, gae.returns);
