@@ -1,7 +1,10 @@
 """How many cores and how much memory this process may use, and how many ranks it runs beside."""
 
+import functools
 import os
 from pathlib import Path
+
+import numpy as np
 
 from pyacrl import checks
 
@@ -24,6 +27,15 @@ def thread_count(threads: int | None) -> int:
 def launched_ranks() -> int:
     """How many processes torchrun, or a launcher like it, has started for this job."""
     return int(os.environ.get("WORLD_SIZE") or 1) if "RANK" in os.environ else 1
+
+
+@functools.cache
+def reuse_freed_memory() -> None:
+    """Keeps glibc from handing each minibatch's activations back, to be faulted in again.
+
+    It holds on to twice the largest block ever freed, counting those of up to 32 MiB.
+    """
+    np.empty(31 * 2**20, np.uint8)
 
 
 def host_memory() -> int:

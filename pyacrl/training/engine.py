@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from pyacrl import losses, native
+from pyacrl import losses, machine, native
 from pyacrl.envs.opening import env_name
 from pyacrl.rollout.actors import Actor, FusedActor, RecurrentActor, TorchActor, travels_raw
 from pyacrl.rollout.batch import Batch
@@ -43,6 +43,7 @@ class Engine:
         self._agent: Agent[Any] = weakref.proxy(agent)
         self.cursor = EnvCursor(self._open_source(), env_seed)
         self._fingerprint: list[Any] = []
+        machine.reuse_freed_memory()
         self.refresh()
 
     @property
