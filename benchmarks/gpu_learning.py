@@ -10,8 +10,8 @@ import pyacrl
 SEEDS = 3
 SHAPE: dict[str, Any] = {"num_envs": 1024, "n_steps": 32, "batch_size": 4096, "n_epochs": 4}
 TASKS: dict[str, tuple[float, dict[str, Any]]] = {
-    "CartPole-v1": (475, {"total_steps": 1_500_000, "learning_rate": 2e-3, "gamma": 0.99}),
-    "Pendulum-v1": (-200, {"total_steps": 3_000_000, "learning_rate": 3e-3, "gamma": 0.95}),
+    "CartPole-v1": (475, {"total_steps": 4_000_000, "learning_rate": 2e-3, "gamma": 0.99}),
+    "Pendulum-v1": (-200, {"total_steps": 5_000_000, "learning_rate": 3e-3, "gamma": 0.98}),
 }
 VARIANTS = [("fused", "float32"), ("fused", "tf32"), ("torch", "float32"), ("torch", "bf16")]
 
