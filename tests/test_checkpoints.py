@@ -10,7 +10,7 @@ from torch import nn
 import pyacrl
 from pyacrl.checkpoint import container
 from pyacrl.checkpoint.spaces import describe, rebuild
-from pyacrl.envs.table import Table
+from pyacrl.envs.tables.table import Table
 
 SMALL = {"num_envs": 3, "n_steps": 24, "hidden": (8,), "seed": 5, "threads": 1}
 REPEATABLE = ["REINFORCE", "VPG", "A2C", "NPG", "TRPO", "PPO"]

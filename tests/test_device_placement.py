@@ -33,7 +33,7 @@ def kernel_calls(monkeypatch):
     monkeypatch.setattr(native, "cuda", lambda: Kernels(calls))
     monkeypatch.setattr(placement, "parse_device", torch.device)
     monkeypatch.setattr(placement, "storage_device", str)
-    for module in ("pyacrl.rollout.buffer", "pyacrl.envs.vector"):
+    for module in ("pyacrl.rollout.buffer", "pyacrl.envs.native.vector"):
         monkeypatch.setattr(
             f"{module}.place_of", lambda name: arrays.HOST if name == "cpu" else place
         )

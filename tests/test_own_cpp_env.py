@@ -15,7 +15,7 @@ import pyacrl
 from pyacrl import cli, native
 from pyacrl.arrays import to_numpy
 from pyacrl.envs import native_envs
-from pyacrl.envs.plugins import cmake_dir
+from pyacrl.envs.native.plugins import cmake_dir
 
 # Plain doubles, an `if`, a draw in `step` and a Discrete observation.
 SCALAR_ENV = """

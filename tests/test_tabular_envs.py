@@ -11,7 +11,8 @@ from parity import MODES, random_actions, record, reference
 
 import pyacrl
 from pyacrl.arrays import to_numpy
-from pyacrl.envs import Table, death_overs, native_envs, planning
+from pyacrl.envs import Table, native_envs, planning
+from pyacrl.envs.tables import death_overs
 
 GRIDS = [
     env_id

@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium.vector import VectorWrapper
 
 from pyacrl.checkpoint.container import Tree
+from pyacrl.envs.hosted.statistics import NAMES, give_each_env, of_each_env
 from pyacrl.envs.opening import Vector
-from pyacrl.envs.statistics import NAMES, give_each_env, of_each_env
 
 _MOMENTS = ("mean", "var", "count")
 

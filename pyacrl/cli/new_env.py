@@ -10,7 +10,7 @@ from pathlib import Path
 import gymnasium
 
 from pyacrl.envs import native_envs
-from pyacrl.envs.plugins import cmake_dir
+from pyacrl.envs.native.plugins import cmake_dir
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -46,6 +46,6 @@ def _write_project(folder: Path, env_id: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):
         raise ValueError(f"{folder} is not empty; choose another folder with --out")
-    for source in (resources.files("pyacrl.envs") / "template").iterdir():
+    for source in (resources.files("pyacrl.envs.native") / "template").iterdir():
         text = source.read_text().replace("@ID@", env_id).replace("@PACKAGE@", package)
         (folder / source.name.removesuffix(".in")).write_text(text)

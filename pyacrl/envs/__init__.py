@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from pyacrl.envs import registration
-from pyacrl.envs.catalog import native_envs
-from pyacrl.envs.table import Table
-from pyacrl.envs.vector import NativeVectorEnv
+from pyacrl.envs.native import registration
+from pyacrl.envs.native.catalog import native_envs
+from pyacrl.envs.native.vector import NativeVectorEnv
+from pyacrl.envs.tables import death_overs
+from pyacrl.envs.tables.table import Table
 
-__all__ = ["NativeVectorEnv", "Table", "make_vec", "native_envs"]
+__all__ = ["NativeVectorEnv", "Table", "death_overs", "make_vec", "native_envs"]
 
 
 def make_vec(env_id: str | Table, num_envs: int = 1, **settings: Any) -> NativeVectorEnv:

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from pyacrl.arrays import BOOL, HOST, Array, Host, Shape
-from pyacrl.envs.vector import NativeVectorEnv
+from pyacrl.envs.native.vector import NativeVectorEnv
 from pyacrl.spaces import Layout
 
 KEY = "action_mask"

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from pyacrl.envs import NativeVectorEnv
+from pyacrl.envs.hosted.workers import WorkerEnvs
 from pyacrl.envs.opening import Vector, origin
-from pyacrl.envs.processes import WorkerEnvs
 
 
 class _Counted:

@@ -11,8 +11,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from pyacrl import checks, machine
 from pyacrl.envs import NativeVectorEnv, make_vec, native_envs
-from pyacrl.envs.processes import Env, WorkerEnvs
-from pyacrl.envs.tensors import TensorEnv, TensorVectorEnv
+from pyacrl.envs.hosted.tensors import TensorEnv, TensorVectorEnv
+from pyacrl.envs.hosted.workers import Env, WorkerEnvs
 
 Vector = VectorEnv[Any, Any, Any]
 EnvLike = str | Callable[[], Env] | Vector | TensorEnv

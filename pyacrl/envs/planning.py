@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from pyacrl import checks
 from pyacrl.arrays import FLOAT64, HOST, INT64
-from pyacrl.envs.table import NumpyArray, Table, distributions
+from pyacrl.envs.tables.table import NumpyArray, Table, distributions
 
 _MAX_SWEEPS = 100_000
 _TOLERANCE = 1e-13

@@ -9,7 +9,8 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from pyacrl.arrays import BOOL, FLOAT32, HOST, Array, Host, is_tensor, to_numpy, torch_dtype
-from pyacrl.envs import NativeVectorEnv, masks, processes
+from pyacrl.envs import NativeVectorEnv, masks
+from pyacrl.envs.hosted import workers as processes
 from pyacrl.envs.opening import LocalEnvs, Vector, autoreset_mode, env_name, is_pool
 from pyacrl.spaces import action_layout, observation_layout, observation_parts, to_env_actions
 

@@ -5,9 +5,9 @@ import math
 from gymnasium.vector import AutoresetMode
 
 from pyacrl.arrays import Array
+from pyacrl.envs.native.vector import AUTORESET_MODES, NativeVectorEnv
 from pyacrl.envs.opening import Vector
 from pyacrl.envs.stepping import LocalStepper, stepper_for
-from pyacrl.envs.vector import AUTORESET_MODES, NativeVectorEnv
 from pyacrl.rollout.buffer import RolloutBuffer
 
 _SAME_STEP = AUTORESET_MODES.index(AutoresetMode.SAME_STEP)

@@ -13,8 +13,8 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 from pyacrl import extras
 from pyacrl.envs import NativeVectorEnv
+from pyacrl.envs.hosted.statistics import frozen_statistics
 from pyacrl.envs.opening import Vector, env_name, is_atari, make_one, open_envs
-from pyacrl.envs.statistics import frozen_statistics
 from pyacrl.files import write_atomically
 from pyacrl.training.agent import Agent
 from pyacrl.training.evaluation import Evaluation

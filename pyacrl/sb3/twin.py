@@ -19,7 +19,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from pyacrl.envs import native_envs
-from pyacrl.envs.seeding import move_generator
+from pyacrl.envs.native.seeding import move_generator
 from pyacrl.sb3.stock import is_stock, require_stock
 from pyacrl.sb3.vec_env import VecEnv
 from pyacrl.training.fusion import Unfusable

@@ -19,8 +19,8 @@ from pyacrl.arrays import FLOAT64, HOST, Array
 from pyacrl.checkpoint.saving import snapshot
 from pyacrl.config import CONFIGS, Config
 from pyacrl.envs import NativeVectorEnv, native_envs
+from pyacrl.envs.hosted.statistics import frozen_statistics
 from pyacrl.envs.opening import EnvLike, LocalEnvs, Vector, adapted, env_name, open_envs, origin
-from pyacrl.envs.statistics import frozen_statistics
 from pyacrl.envs.stepping import probe, stepper_for
 from pyacrl.files import PathLike, write_atomically
 from pyacrl.networks.default import NETWORK_SETTINGS, default_policy

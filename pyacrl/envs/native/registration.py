@@ -4,7 +4,7 @@ import contextlib
 
 import gymnasium
 
-from pyacrl.envs.catalog import NAMESPACE, native_envs
+from pyacrl.envs.native.catalog import NAMESPACE, native_envs
 
 # A broken build or plugin must not stop the import. Its error comes when the env is asked for.
 _DEFERRED = (ImportError, ValueError, gymnasium.error.Error)
@@ -25,7 +25,7 @@ def _register(env_id: str) -> None:
         threshold = gymnasium.spec(env_id).reward_threshold if env.has_twin else None
     gymnasium.register(
         f"{NAMESPACE}/{env_id}",
-        entry_point="pyacrl.envs.single:NativeEnv",
+        entry_point="pyacrl.envs.native.single:NativeEnv",
         vector_entry_point="pyacrl.envs:make_vec",
         max_episode_steps=limit,
         reward_threshold=threshold,

@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from pyacrl import checks, native
 from pyacrl.arrays import Host
-from pyacrl.envs.table import Table, thresholds
+from pyacrl.envs.tables.table import Table, thresholds
 
 _LARGEST_SETTING = 1e6  # keeps every built-in env's float32 observations finite
 

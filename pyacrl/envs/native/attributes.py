@@ -8,10 +8,10 @@ import numpy as np
 
 from pyacrl import checks
 from pyacrl.arrays import FLOAT64, HOST, INT64, to_numpy
-from pyacrl.envs.seeding import generator_from, stream_of
+from pyacrl.envs.native.seeding import generator_from, stream_of
 
 if TYPE_CHECKING:
-    from pyacrl.envs.vector import NativeVectorEnv
+    from pyacrl.envs.native.vector import NativeVectorEnv
 
 _SHARED = ("metadata", "render_mode", "spec", "table", "max_episode_steps")
 # What a twin that is never stepped cannot tell, and those of its methods that need no episode.

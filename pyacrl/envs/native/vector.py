@@ -13,11 +13,11 @@ from gymnasium.vector.utils import batch_space
 
 from pyacrl import checks, machine, native
 from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, INT64, Array, place_of, to_numpy
-from pyacrl.envs import attributes, infos, rendering
-from pyacrl.envs.catalog import env_type
-from pyacrl.envs.kinds import EnvType
-from pyacrl.envs.seeding import seed_words
-from pyacrl.envs.table import NumpyArray, Table
+from pyacrl.envs.native import attributes, infos, rendering
+from pyacrl.envs.native.catalog import env_type
+from pyacrl.envs.native.kinds import EnvType
+from pyacrl.envs.native.seeding import seed_words
+from pyacrl.envs.tables.table import NumpyArray, Table
 
 if TYPE_CHECKING:
     import torch

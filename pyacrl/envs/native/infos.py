@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pyacrl.arrays import BOOL, Array, Host
-from pyacrl.envs.table import Table
+from pyacrl.envs.tables.table import Table
 
 
 class TableInfos:

@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 
-from pyacrl.envs.table import Table
+from pyacrl.envs.tables.table import Table
 
 DELIVERIES = ("yorker", "bouncer", "wide yorker", "slower ball")
 BATTERS = ("slogger", "scooper", "puller")

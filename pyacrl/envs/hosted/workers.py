@@ -16,7 +16,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from pyacrl.arrays import FLOAT64, HOST
-from pyacrl.envs import masks, statistics
+from pyacrl.envs import masks
+from pyacrl.envs.hosted import statistics
 from pyacrl.spaces import observation_layout
 
 Env = gymnasium.Env[Any, Any]

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyacrl
 from pyacrl import native
-from pyacrl.envs.kinds import CompiledType
+from pyacrl.envs.native.kinds import CompiledType
 
 GROUP = "pyacrl.envs"  # each entry point is `<env id> = <package>`
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from pyacrl.envs.kinds import TabularType
-from pyacrl.envs.table import Table
+from pyacrl.envs.native.kinds import TabularType
+from pyacrl.envs.tables.table import Table
 
 _IDS = ("FrozenLake-v1", "FrozenLake8x8-v1", "CliffWalking-v1", "Taxi-v4")
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pyacrl import checks, native
-from pyacrl.envs import death_overs
-from pyacrl.envs.grids import grids
-from pyacrl.envs.kinds import CompiledType, EnvType, TabularType
-from pyacrl.envs.plugins import plugins
-from pyacrl.envs.table import Table
+from pyacrl.envs.native.grids import grids
+from pyacrl.envs.native.kinds import CompiledType, EnvType, TabularType
+from pyacrl.envs.native.plugins import plugins
+from pyacrl.envs.tables import death_overs
+from pyacrl.envs.tables.table import Table
 
 NAMESPACE = "pyacrl"  # in Gymnasium's registry
 

@@ -9,11 +9,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from pyacrl import checks
-from pyacrl.envs import attributes
-from pyacrl.envs.catalog import env_type
-from pyacrl.envs.seeding import move_generator, stream_of
-from pyacrl.envs.table import Table
-from pyacrl.envs.vector import NativeVectorEnv
+from pyacrl.envs.native import attributes
+from pyacrl.envs.native.catalog import env_type
+from pyacrl.envs.native.seeding import move_generator, stream_of
+from pyacrl.envs.native.vector import NativeVectorEnv
+from pyacrl.envs.tables.table import Table
 
 _OWN = ("spec", "metadata", "observation_space", "action_space", "np_random")
 

@@ -7,8 +7,8 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
-from pyacrl.envs.kinds import EnvType
-from pyacrl.envs.table import NumpyArray
+from pyacrl.envs.native.kinds import EnvType
+from pyacrl.envs.tables.table import NumpyArray
 
 
 def render_metadata(env: EnvType) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Envs whose dynamics run in the extension."""
