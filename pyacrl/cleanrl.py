@@ -10,7 +10,8 @@ from gymnasium.vector import AutoresetMode, VectorWrapper
 
 from pyacrl import checks
 from pyacrl.arrays import Array, to_numpy
-from pyacrl.envs import make_vec, native_envs
+from pyacrl.envs import make_vec
+from pyacrl.envs.native.stock import native_settings
 from pyacrl.envs.opening import Vector, autoreset_mode
 from pyacrl.envs.per_env import Info, split_info
 
@@ -21,13 +22,14 @@ _CLIP = 10.0
 def make_envs(
     env_id: str, num_envs: int = 1, *, normalize: bool = False, gamma: float = 0.99, **settings: Any
 ) -> "Envs":
-    """In place of the script's `SyncVectorEnv([make_env(...) ...])`: native if the id has a twin.
+    """In place of the script's `SyncVectorEnv([make_env(...) ...])`: native where that is the same.
 
     `normalize=True` stands for the wrappers of the scripts for continuous actions. Other keywords
     go to `pyacrl.make_vec`, or to `gymnasium.make` for any other id.
     """
     envs: Vector
-    if env_id in native_envs():
+    if (registered := native_settings(env_id)) is not None:
+        settings = registered | settings
         envs = make_vec(env_id, num_envs, autoreset_mode=AutoresetMode.SAME_STEP, **settings)
         if envs.place.is_gpu:
             raise ValueError("these scripts step envs with NumPy arrays, so device must be 'cpu'")

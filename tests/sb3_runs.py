@@ -11,7 +11,7 @@ from stable_baselines3.common.logger import KVWriter, Logger
 import pyacrl.sb3
 from pyacrl.envs import native_envs
 
-TWINNED = [env_id for env_id, kind in native_envs().items() if kind.has_twin]
+WITH_COUNTERPART = [env_id for env_id, kind in native_envs().items() if kind.has_counterpart]
 FIELDS = (
     *("observations", "actions", "rewards", "episode_starts"),
     *("values", "log_probs", "advantages", "returns"),

@@ -1,4 +1,4 @@
-"""What callbacks see and can do under pyacrl.sb3.PPO, and when an env's twin steps for it."""
+"""What callbacks see and can do under pyacrl.sb3.PPO, and when a native env steps for it."""
 
 import copy
 
@@ -8,7 +8,7 @@ import pytest
 import stable_baselines3 as sb3
 import torch
 from gymnasium.envs.classic_control import AcrobotEnv, CartPoleEnv, acrobot
-from sb3_runs import TWINNED, build, close, one_torch_thread, run_both  # noqa: F401
+from sb3_runs import WITH_COUNTERPART, build, close, one_torch_thread, run_both  # noqa: F401
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -136,7 +136,7 @@ def test_the_progress_bar_counts_every_step():
     assert bar.pbar.n == 96
 
 
-@pytest.mark.parametrize("env_id", TWINNED)
+@pytest.mark.parametrize("env_id", WITH_COUNTERPART)
 def test_the_users_envs_end_up_where_sb3_leaves_them(env_id, tmp_path):
     folders = iter([tmp_path / "ours", tmp_path / "stock"])
     ours, stock = run_both("A2C", lambda: short(env_id, monitor_dir=next(folders)))
@@ -157,7 +157,7 @@ def test_the_users_envs_end_up_where_sb3_leaves_them(env_id, tmp_path):
     close(mine, theirs)
 
 
-def test_a_twin_takes_every_step_of_an_env_given_by_id():
+def test_a_stand_in_takes_every_step_of_an_env_given_by_id():
     model = build(pyacrl.sb3, "PPO", "Pendulum-v1")[0].learn(48)
     assert model.get_env().envs[0].unwrapped.last_u is None  # Pendulum's own step would set it
     assert model.get_env().envs[0].get_total_steps() == 48

@@ -10,7 +10,7 @@ import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
 from sb3_contrib.common.wrappers import ActionMasker
-from sb3_runs import TWINNED, Tape, assert_same_runs, close, one_torch_thread  # noqa: F401
+from sb3_runs import WITH_COUNTERPART, Tape, assert_same_runs, close, one_torch_thread  # noqa: F401
 from stable_baselines3.common import buffers
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -32,7 +32,7 @@ def assert_same_infos(ours, theirs):
             close(mine["episode"][key], expected["episode"][key], key)
 
 
-@pytest.mark.parametrize("env_id", TWINNED)
+@pytest.mark.parametrize("env_id", WITH_COUNTERPART)
 def test_steps_are_those_of_make_vec_env(env_id):
     ours, stock = (make(env_id, 3, 5, env_kwargs=SHORT) for make in (VecEnv, make_vec_env))
     assert (ours.observation_space, ours.action_space) == (

@@ -10,8 +10,8 @@ from pyacrl import machine
 from pyacrl.rollout.actors import FusedActor
 from pyacrl.rollout.buffer import RolloutBuffer
 from pyacrl.sb3 import binding
+from pyacrl.sb3.stand_in import StandIn
 from pyacrl.sb3.stock import is_stock
-from pyacrl.sb3.twin import Twin
 from pyacrl.sb3.vec_env import VecEnv
 from pyacrl.training.fusion import Unfusable
 
@@ -28,7 +28,7 @@ class Engine:
 
     def __init__(self) -> None:
         self.fallbacks: dict[str, str] = {}
-        self.twin: Twin | None = None
+        self.twin: StandIn | None = None
         self.keeps_loan = False  # from one rollout to the next
         self._said: set[str] = set()
         self._actor: FusedActor | str = ""  # a binding, or why there is none
@@ -67,7 +67,7 @@ class Engine:
     def native_envs(self, model: Any, env: Any) -> tuple[VecEnv | None, Any]:
         """The native batch that can take the next steps of `env`, and the wrapper just around it.
 
-        If that is a twin, it has the envs' state until `give_back`.
+        If that is a stand-in, it has the envs' state until `give_back`.
         """
         wrapper = None
         while is_stock(env, _BLIND):
@@ -78,9 +78,9 @@ class Engine:
         try:
             if self.twin is None or self.twin.original is not env:
                 self.give_back()
-                self.twin = Twin(env, _threads())
+                self.twin = StandIn(env, _threads())
             if not self.twin.is_lent:
-                self.twin.borrow()
+                self.twin.take_state()
         except Unfusable as obstacle:
             self.note_python_env(model, env, str(obstacle))
             return None, None
@@ -92,7 +92,7 @@ class Engine:
 
     def give_back(self) -> None:
         if self.twin is not None:
-            self.twin.give_back()
+            self.twin.return_state()
 
     def note(self, model: Any, part: str, choice: object) -> None:
         """Records how a part runs: a string is the reason why it is not native."""

@@ -18,6 +18,7 @@ from pyacrl.arrays import Array
 from pyacrl.envs import make_vec
 from pyacrl.envs.native import attributes
 from pyacrl.envs.native.catalog import env_type
+from pyacrl.envs.native.stock import native_settings
 from pyacrl.envs.per_env import split_info
 from pyacrl.envs.tables.table import Table
 from pyacrl.sb3.monitors import AnyMonitor, new_monitor, record_step
@@ -49,8 +50,15 @@ class VecEnv(vec_env.VecEnv):
     ) -> None:
         if not checks.flag("monitor", monitor) and monitor_dir is not None:
             raise ValueError("monitor_dir needs monitor=True")
-        settings = {"num_envs": n_envs, **settings, **(env_kwargs or {})}
-        if env_type(env_id).has_twin:  # only those can be drawn
+        kind = env_type(env_id)
+        registered = native_settings(env_id) if isinstance(env_id, str) else {}
+        if registered is None:
+            raise ValueError(
+                f"the spec or the code of {env_id} was changed in a way that no native env can "
+                "follow: use Stable-Baselines3's make_vec_env"
+            )
+        settings = {"num_envs": n_envs, **registered, **settings, **(env_kwargs or {})}
+        if kind.has_counterpart:  # only those can be drawn
             settings.setdefault("render_mode", "rgb_array")
         self.vector_env = envs = make_vec(
             env_id, autoreset_mode=AutoresetMode.SAME_STEP, **settings

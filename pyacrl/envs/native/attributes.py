@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pyacrl.envs.native.vector import NativeVectorEnv
 
 _SHARED = ("metadata", "render_mode", "spec", "table", "max_episode_steps")
-# What a twin that is never stepped cannot tell, and those of its methods that need no episode.
+# What a counterpart that is never stepped cannot tell, and its methods that need no episode.
 _EPISODIC = ("steps_beyond_terminated", "last_u", "lastaction", "taxi_orientation", "state", "s")
 _PURE_METHODS = ("encode", "decode", "action_mask")
 
@@ -69,10 +69,18 @@ def _shared(envs: "NativeVectorEnv", name: str) -> Any:
         return getattr(envs, name)
     if name in ("observation_space", "action_space"):
         return getattr(envs, f"single_{name}")
-    twin = envs.type.twin
-    if twin is not None and not name.startswith(("_", "np_random")) and name not in _EPISODIC:
-        value = getattr(twin, name, None)
-        if value is not None and value is not twin and callable(value) == (name in _PURE_METHODS):
+    counterpart = envs.type.counterpart
+    if (
+        counterpart is not None
+        and not name.startswith(("_", "np_random"))
+        and name not in _EPISODIC
+    ):
+        value = getattr(counterpart, name, None)
+        if (
+            value is not None
+            and value is not counterpart
+            and callable(value) == (name in _PURE_METHODS)
+        ):
             return value
     if name in envs.type.keywords:
         return envs.type.keywords[name]

@@ -57,8 +57,10 @@ def _built_in(env_id: str) -> CompiledType:
     def load(backend: native.Backend) -> Any:
         return backend.EnvType.from_id(env_id)
 
-    return CompiledType(load=load, has_twin=True, **load(native.cpu()).describe())
+    return CompiledType(load=load, has_counterpart=True, **load(native.cpu()).describe())
 
 
 def _tabular(env_id: str, table: Callable[[], Table]) -> TabularType:
-    return TabularType(id=env_id, max_episode_steps=0, has_twin=False, build=lambda _: table())
+    return TabularType(
+        id=env_id, max_episode_steps=0, has_counterpart=False, build=lambda _: table()
+    )

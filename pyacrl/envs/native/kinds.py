@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
 
 from pyacrl import checks, native
 from pyacrl.arrays import Host
+from pyacrl.envs.native.counterparts import counterpart_class
 from pyacrl.envs.tables.table import Table, thresholds
 
 _LARGEST_SETTING = 1e6  # keeps every built-in env's float32 observations finite
@@ -25,7 +25,7 @@ class EnvType(abc.ABC):
     max_episode_steps: int  # 0 for none
     state_size: int
     step_draws: bool
-    has_twin: bool  # Gymnasium has the same env under the same id
+    has_counterpart: bool  # Gymnasium has the same env under the same id
     keywords: dict[str, Any] = field(default_factory=dict)
     reset_options: dict[str, float] = field(default_factory=dict)
 
@@ -47,24 +47,24 @@ class EnvType(abc.ABC):
         return replace(self, keywords=self.keywords | copy.deepcopy(dict(given))) if given else self
 
     @functools.cached_property
-    def twin(self) -> Any:
+    def counterpart(self) -> Any:
         """Gymnasium's own env, if there is one, to read constants from."""
-        return self.make_twin() if self.has_twin else None
+        return self.make_counterpart() if self.has_counterpart else None
 
-    def make_twin(self, render_mode: str | None = None) -> Any:
-        return gymnasium.make(self.id, render_mode=render_mode, **self.keywords).unwrapped
+    def make_counterpart(self, render_mode: str | None = None) -> Any:
+        return counterpart_class(self.id)(render_mode=render_mode, **self.keywords)
 
     def option_values(self, given: Mapping[str, Any]) -> list[float]:
         checks.known_names(f"{self.id} reset option", given, self.reset_options)
         options = self._numbers(self.reset_options | dict(given))
-        if self.has_twin and "low" not in options:  # half-widths of a symmetric range
+        if self.has_counterpart and "low" not in options:  # half-widths of a symmetric range
             return [checks.number(name, value) for name, value in options.items()]
         if options.get("low", -np.inf) > options.get("high", np.inf):
             raise ValueError(f"low ({options['low']}) must not exceed high ({options['high']})")
         return list(options.values())
 
     def _numbers(self, given: Mapping[str, Any]) -> dict[str, float]:
-        limit = _LARGEST_SETTING if self.has_twin else sys.float_info.max
+        limit = _LARGEST_SETTING if self.has_counterpart else sys.float_info.max
         return {
             name: checks.number(
                 name, int(v) if isinstance(v, bool | np.bool_) else v, -limit, limit

@@ -31,7 +31,7 @@ def _plugin(env_id: str, package: str) -> CompiledType:
     fields = load(native.cpu()).describe()
     if fields["id"] != env_id:
         raise ImportError(f"{package} lists the env {env_id!r}, but describes {fields['id']!r}")
-    return CompiledType(load=load, has_twin=False, **fields)
+    return CompiledType(load=load, has_counterpart=False, **fields)
 
 
 def _load(package: str, backend: native.Backend) -> Any:
