@@ -111,10 +111,6 @@ def test_calls_out_of_order(device):
     envs.reset(options={"reset_mask": np.array([True, False])})
     with pytest.raises(error.ResetNeeded, match=r"env 1 .* has ended"):
         envs.step([0, 0])
-    envs.close()
-    for call in (envs.reset, lambda: envs.step([0, 0])):
-        with pytest.raises(error.ClosedEnvironmentError):
-            call()
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ class StandIn:
         if not is_same(recipe := self._unwrap(), self._recipe):
             self._build(recipe)
         _require_unpatched(recipe[0])
-        kind = load_env_creator(ENTRY_POINTS[recipe[0]])
+        kind: object = load_env_creator(ENTRY_POINTS[recipe[0]])
         for base in self._bases:
             if type(base) is not kind:
                 raise Unfusable(f"it is a {type(base).__name__}")

@@ -28,6 +28,7 @@ _OF_MONITOR = (
     *("episode_returns", "episode_lengths", "episode_times", "total_steps", "rewards"),
     *("get_episode_rewards", "get_episode_lengths", "get_episode_times", "get_total_steps"),
 )
+_FREE = ("observation_space", "action_space", "metadata", "reset", "step", "render", "close")
 
 
 class VecEnv(vec_env.VecEnv):
@@ -36,6 +37,8 @@ class VecEnv(vec_env.VecEnv):
     As there, each env has a Monitor; `monitor=False` leaves them out, for use under VecMonitor.
     Other keywords go to `pyacrl.make_vec`, and `num_envs` is another name for `n_envs`.
     """
+
+    _is_built = False
 
     def __init__(
         self,
@@ -74,6 +77,15 @@ class VecEnv(vec_env.VecEnv):
         if "render_fps" in envs.metadata:
             self.metadata["render_fps"] = envs.metadata["render_fps"]
         self.seed(seed)  # None draws from NumPy's global stream, as in make_vec_env
+        self._is_built = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_built and name not in _FREE:
+            if name == "render_mode":
+                self.vector_env.render_mode = value
+            elif attributes.has_meaning(self.vector_env, name):
+                raise attributes.refusal(self.vector_env, name)
+        super().__setattr__(name, value)
 
     def reset(self) -> Array:
         envs, count = self.vector_env, self.num_envs
@@ -94,7 +106,7 @@ class VecEnv(vec_env.VecEnv):
         return observations
 
     def step_async(self, actions: Array) -> None:
-        self._actions = actions
+        self.__dict__["_actions"] = actions  # spares each step the checks of __setattr__
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, terminated, truncated, info = self.vector_env.step(self._actions)
@@ -134,11 +146,13 @@ class VecEnv(vec_env.VecEnv):
         return [values[env] for env in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        """Sets the state, `np_random` or a keyword, and refuses what the envs would not see."""
-        values = [value] * self.num_envs if indices is None else self.get_attr(attr_name)
+        """Refuses a name of the env's own whose value it would not see."""
+        is_new = indices is None or not self.has_attr(attr_name)
+        values = [None] * self.num_envs if is_new else self.get_attr(attr_name)
         for env in self._get_indices(indices):
             values[env] = value
         self.vector_env.set_attr(attr_name, values)
+        vars(self)["render_mode"] = self.vector_env.render_mode
 
     def env_method(
         self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pyacrl import checks
-from pyacrl.arrays import FLOAT64, HOST, INT64, to_numpy
-from pyacrl.envs.native.seeding import generator_from, stream_of
+from pyacrl.arrays import FLOAT64, INT64, to_numpy
+from pyacrl.envs.native.seeding import generator_from, seed_from, stream_of
 
 if TYPE_CHECKING:
     from pyacrl.envs.native.vector import NativeVectorEnv
 
-_SHARED = ("metadata", "render_mode", "spec", "table", "max_episode_steps")
+_SHARED = ("metadata", "render_mode", "spec", "table")
 # What a counterpart that is never stepped cannot tell, and its methods that need no episode.
 _EPISODIC = ("steps_beyond_terminated", "last_u", "lastaction", "taxi_orientation", "state", "s")
 _PURE_METHODS = ("encode", "decode", "action_mask")
+_TIME_LIMIT = ("max_episode_steps", "_max_episode_steps")  # the second is TimeLimit's name for it
 
 
 def read(envs: "NativeVectorEnv", name: str) -> Sequence[Any]:
@@ -28,6 +29,10 @@ def read(envs: "NativeVectorEnv", name: str) -> Sequence[Any]:
         return list(states) if envs.table is None else states[:, 0].astype(int).tolist()
     if name == "np_random":
         return [generator_from(stream) for stream in to_numpy(envs.streams)]
+    if name == "np_random_seed":
+        return [seed_from(words) for words in envs.seeds]
+    if name in envs.tags:
+        return list(envs.tags[name])
     if name == "render":
         return [functools.partial(envs.render_one, i) for i in indices]
     if name == "action_masks" and envs.has_action_masks:
@@ -36,28 +41,45 @@ def read(envs: "NativeVectorEnv", name: str) -> Sequence[Any]:
 
 
 def write(envs: "NativeVectorEnv", name: str, values: Sequence[Any]) -> None:
-    """Sets it on each env, and refuses any name whose value the dynamics would not see."""
+    """Sets it on each env. Refuses a name of the env's own whose value it would not see."""
     place, table = envs.place, envs.table
     keywords = list(envs.type.keywords) if table is None else []
     if name == _state_name(envs) and table is None:
-        states = HOST.convert(values, FLOAT64, tuple(envs.state.shape), name)
-        if not np.isfinite(states).all():
-            raise ValueError("state must be finite")
-        envs.state[:] = place.cast(states.reshape(envs.num_envs, -1), FLOAT64, name)
+        envs.state = values
     elif name == _state_name(envs) and table is not None:
         indices = [checks.integer(name, value, 0, table.states - 1) for value in values]
         envs.state[:, 0] = place.cast(indices, FLOAT64, name)
     elif name == "np_random":
         envs.streams[:] = place.cast(np.stack([stream_of(each) for each in values]), INT64, name)
-    elif name in keywords:
+        envs.seeds[:] = -1
+    elif name in (*keywords, *_TIME_LIMIT, "render_mode"):
         if any(value is not values[0] and value != values[0] for value in values):
             raise ValueError(f"the envs of a batch share one {name}: give a single value")
-        envs.set_keywords(**{name: values[0]})
+        if name in keywords:
+            envs.set_keywords(**{name: values[0]})
+        else:
+            setattr(envs, name, values[0])
+    elif has_meaning(envs, name):
+        raise refusal(envs, name)
     else:
-        settable = ", ".join([_state_name(envs), "np_random", *keywords])
-        raise AttributeError(
-            f"setting {name!r} would not change the native {envs.env_id}; these do: {settable}"
-        )
+        envs.tags[name] = list(values)
+
+
+def has_meaning(envs: "NativeVectorEnv", name: str) -> bool:
+    """Whether the batch, its envs or their counterpart have that name. Any other is the user's."""
+    known = (*envs.type.keywords, *_EPISODIC, *_TIME_LIMIT, "device")
+    return name in known or name in envs.own_names or name in envs.type.counterpart_names
+
+
+def refusal(envs: "NativeVectorEnv", name: str) -> AttributeError:
+    keywords = list(envs.type.keywords) if envs.table is None else []
+    settable = [_state_name(envs), "np_random", *keywords]
+    advice = f"these do: {', '.join(settable)}"
+    if name in (*settable, *_TIME_LIMIT):
+        advice = f"call set_attr({name!r}, ...)"
+    elif name in ("step", "reset"):
+        advice = "use a wrapper"
+    return AttributeError(f"setting {name!r} would not change the native {envs.env_id}; {advice}")
 
 
 def _state_name(envs: "NativeVectorEnv") -> str:
@@ -65,8 +87,8 @@ def _state_name(envs: "NativeVectorEnv") -> str:
 
 
 def _shared(envs: "NativeVectorEnv", name: str) -> Any:
-    if name in _SHARED:
-        return getattr(envs, name)
+    if name in (*_SHARED, *_TIME_LIMIT):
+        return getattr(envs, name.lstrip("_"))
     if name in ("observation_space", "action_space"):
         return getattr(envs, f"single_{name}")
     counterpart = envs.type.counterpart

@@ -51,6 +51,11 @@ class EnvType(abc.ABC):
         """Gymnasium's own env, if there is one, to read constants from."""
         return self.make_counterpart() if self.has_counterpart else None
 
+    @functools.cached_property
+    def counterpart_names(self) -> frozenset[str]:
+        names = dir(self.counterpart) if self.has_counterpart else []
+        return frozenset(name for name in names if not name.startswith("__"))
+
     def make_counterpart(self, render_mode: str | None = None) -> Any:
         return counterpart_class(self.id)(render_mode=render_mode, **self.keywords)
 

@@ -20,8 +20,11 @@ def render_metadata(env: EnvType) -> dict[str, Any]:
 class Renderer:
     def __init__(self, env: EnvType, render_mode: str, count: int) -> None:
         self._is_grid = env.table is not None
-        self._counterpart = env.make_counterpart(render_mode)
+        self._counterpart = env.make_counterpart(render_mode.removesuffix("_list"))
         self._headings = [0] * count  # a taxi faces the way that it last drove
+        self.frames: list[list[Any]] | None = None  # each env's, since its last reset or render
+        if render_mode.endswith("_list"):
+            self.frames = [[] for _ in range(count)]
         self.last_actions: NumpyArray | None = None
 
     def draw(self, index: int, state: NumpyArray, elapsed: int) -> Any:
@@ -38,6 +41,14 @@ class Renderer:
         frame = counterpart.render()
         self._headings[index] = getattr(counterpart, "taxi_orientation", 0)
         return frame
+
+    def collect(self, index: int, state: NumpyArray, elapsed: int) -> None:
+        """Draws an env that has just moved, and keeps the frame in a list mode."""
+        frame = self.draw(index, state, elapsed)
+        if self.frames is not None:
+            if not elapsed:
+                self.frames[index].clear()
+            self.frames[index].append(frame)
 
     def close(self) -> None:
         self._counterpart.close()

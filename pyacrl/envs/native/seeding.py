@@ -23,6 +23,11 @@ def seed_words(seed: Any, count: int) -> tuple[np.ndarray[Any, Any], np.ndarray[
     return words.view(np.int64), np.ones(count, bool)
 
 
+def seed_from(words: np.ndarray[Any, Any]) -> int:
+    """The reverse, for one env. Words of -1 give -1, Gymnasium's sign for an unknown seed."""
+    return -1 if (words == -1).all() else int.from_bytes(words.tobytes(), "little")
+
+
 def _split(seed: Any) -> tuple[int, int]:
     high, low = divmod(checks.integer("seed", seed, 0, _LIMIT), 2**64)
     return low, high

@@ -15,7 +15,11 @@ from pyacrl.envs.native.seeding import move_generator, stream_of
 from pyacrl.envs.native.vector import NativeVectorEnv
 from pyacrl.envs.tables.table import Table
 
-_OWN = ("spec", "metadata", "observation_space", "action_space", "np_random")
+# These are assigned as on any gymnasium.Env.
+_OWN = (
+    *("spec", "metadata", "observation_space", "action_space", "reset", "step", "render", "close"),
+    *("np_random", "_np_random", "_np_random_seed", "_batch"),
+)
 
 
 class NativeEnv(gymnasium.Env[Any, Any]):
@@ -65,10 +69,13 @@ class NativeEnv(gymnasium.Env[Any, Any]):
         return attributes.read(self._batch, name)[0]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("_") or name in _OWN:
+        if name in _OWN or not attributes.has_meaning(self._batch, name):
             super().__setattr__(name, value)
+        elif name.endswith("max_episode_steps"):
+            raise AttributeError(f"{name} is the TimeLimit wrapper's: give it to gymnasium.make")
         else:
             attributes.write(self._batch, name, [value])
+            vars(self)["render_mode"] = self._batch.render_mode
 
     @contextlib.contextmanager
     def _drawing(self) -> Iterator[None]:

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium import error, spaces
+from gymnasium import error, logger, spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from pyacrl import checks, machine, native
-from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, INT64, Array, place_of, to_numpy
+from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, HOST, INT64, Array, place_of, to_numpy
 from pyacrl.envs.native import attributes, infos, rendering
 from pyacrl.envs.native.catalog import env_type
 from pyacrl.envs.native.kinds import EnvType
@@ -26,10 +26,20 @@ if TYPE_CHECKING:
 AUTORESET_MODES = (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED)
 _SETTINGS = ("autoreset_mode", "max_episode_steps", "device", "threads", "render_mode")
 _ARRAYS = ("_variables", "_streams", "_elapsed", "_ended")
+_FREE = (
+    "metadata",
+    "spec",
+    "closed",
+    "close",
+    "render",
+    "move_count",
+)  # to be assigned as they are
 
 
 class NativeVectorEnv(VectorEnv[Array, Array, Array]):
     """Made by `pyacrl.make_vec`. On a CUDA device it takes and returns tensors."""
+
+    own_names: frozenset[str] = frozenset()  # whose assignment is checked, once it is built
 
     def __init__(
         self,
@@ -57,7 +67,6 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         self.threads = machine.thread_count(threads)
         self.place = place = place_of(device)
         self.metadata = {"autoreset_mode": self.autoreset_mode} | rendering.render_metadata(kind)
-        self.render_mode = render_mode
 
         self.single_observation_space = observed = kind.observation_space()
         self.single_action_space = controlled = kind.action_space()
@@ -80,13 +89,28 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         self._elapsed = place.zeros(count, np.dtype(np.int32))
         self._ended = place.zeros(count, BOOL)
         self._fault = place.cast([math.inf], FLOAT64, "fault")
-        self.core = self._make_core(kind)
+        self.core = self._make_core(kind, self.max_episode_steps, self.threads)
+        self.seeds = np.empty((count, 2), INT64)  # the last that each env was given, as words
+        self.tags: dict[str, list[Any]] = {}  # the user's own attributes of each env
         self._seed(*seed_words(secrets.randbits(126), count))
-        if render_mode is not None:
-            if not self.metadata["render_modes"]:  # on a TypeError, SB3 tries again without it
-                raise TypeError(f"{kind.id} cannot be drawn, so it takes no render_mode")
-            checks.choice(f"{kind.id} render_mode", render_mode, self.metadata["render_modes"])
-            self._renderer = rendering.Renderer(kind, render_mode, count)
+        self.render_mode = render_mode
+        self._set_render_mode(render_mode)
+        self.own_names = _PUBLIC_NAMES.union(name for name in vars(self) if name[0] != "_")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not self.own_names or name in _FREE or name in ("state", "_is_running"):
+            super().__setattr__(name, value)
+        elif name == "render_mode":
+            self._set_render_mode(value)
+        elif name == "threads":
+            self._rebuild(self.type, self.max_episode_steps, machine.thread_count(value))
+        elif name in ("max_episode_steps", "_max_episode_steps"):
+            limit = _parse_time_limit(value, self.type.max_episode_steps)
+            self._rebuild(self.type, limit, self.threads)
+        elif attributes.has_meaning(self, name):
+            raise attributes.refusal(self, name)
+        else:
+            super().__setattr__(name, value)
 
     # Batched spaces hold arrays of bounds for every env, so they are built only if asked for.
     @functools.cached_property
@@ -101,6 +125,24 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
     def state(self) -> Array:
         """The float64 state, [num_envs, state size]. It is a view: writing to it moves the envs."""
         return self._variables.T
+
+    @state.setter
+    def state(self, values: Any) -> None:
+        shape = tuple(self.state.shape)
+        given = values if isinstance(values, list | tuple) else to_numpy(values, "state")
+        states = HOST.convert(given, FLOAT64, shape, "state")
+        if not np.isfinite(states).all():
+            raise ValueError("state must be finite")
+        self.state[:] = self.place.cast(states.reshape(shape), FLOAT64, "state")
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """A copy of each env's generator."""
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.get_attr("np_random_seed")
 
     @property
     def streams(self) -> Array:
@@ -119,20 +161,17 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Array, dict[str, Any]]:
-        self._require_open()
         options = dict(options or {})
         mask = self._parse_mask(options.pop("reset_mask")) if "reset_mask" in options else None
         option_values = self.type.option_values(options)
         if seed is not None:
             words, chosen = seed_words(seed, self.num_envs)
             self._seed(words, chosen if mask is None else chosen & to_numpy(mask))
-            if type(seed) is int:
-                super().reset(seed=seed)  # the batch's own `np_random`, which wrappers may use
         observations = self._restart(option_values, mask)
         self.move_count += 1
         self._is_running = True
-        if self.render_mode == "human":
-            self.render()
+        if self._renderer is not None:
+            self._draw_moved(self._renderer, mask)
         return observations, self._infos.info(self._variables, mask) if self._infos else {}
 
     def step(self, actions: Array) -> tuple[Array, Array, Array, Array, dict[str, Any]]:
@@ -160,11 +199,10 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         )
         if not is_sound or (place.is_gpu and not place.is_capturing()):
             self.check()
-        self.move_count += 1
+        self.__dict__["move_count"] += 1  # __setattr__ would add a tenth to a small step
         if self._renderer is not None:
             self._renderer.last_actions = to_numpy(actions).copy()
-            if self.render_mode == "human":
-                self.render()
+            self._draw_moved(self._renderer, None)
         info = table_infos.info(self._variables) if table_infos else {}
         if final is not None:
             ended = terminated | truncated
@@ -203,8 +241,12 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
 
     def render_one(self, index: int) -> Any:
         if self._renderer is None:
-            raise error.Error("to render, make the env with a render_mode such as 'rgb_array'")
+            logger.warn("to render, make the env with a render_mode such as 'rgb_array'")
+            return None
         self._require_running("render")
+        if (frames := self._renderer.frames) is not None:
+            taken, frames[index] = frames[index], []
+            return taken
         return self._renderer.draw(index, to_numpy(self.state[index]), int(self._elapsed[index]))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -225,11 +267,11 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
 
     def set_keywords(self, **keywords: Any) -> None:
         """Changes the dynamics under the running episodes."""
-        if self.table is not None or self.place.is_gpu:  # a CUDA graph would keep the old ones
-            raise ValueError("the keywords of a table or of a batch on a GPU are fixed")
+        if self.table is not None:
+            raise ValueError("the keywords of a table are fixed")
         checks.known_names("keyword", keywords, self.type.keywords)
-        kind = self.type.with_keywords(keywords)
-        self.core, self.type, self.keywords = self._make_core(kind), kind, self.keywords | keywords
+        self._rebuild(self.type.with_keywords(keywords), self.max_episode_steps, self.threads)
+        vars(self)["keywords"] = self.keywords | keywords
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments, as data for JSON."""
@@ -251,7 +293,6 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
 
     def set_state(self, state: Mapping[str, Array]) -> None:
         """Takes what `get_state` gave, for the same env and count, from any device."""
-        self._require_open()
         place, models = self.place, self.get_state()
         if state.keys() != models.keys():
             raise ValueError(f"the state must hold {', '.join(models)}, not {', '.join(state)}")
@@ -262,7 +303,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         self._is_running = bool(given["running"].any())
 
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = ("type", "table", "core", "place", "_infos", "_renderer", "_fault")
+        rebuilt = ("type", "table", "core", "place", "_infos", "_renderer", "_fault", "own_names")
         kept = {name: value for name, value in vars(self).items() if name not in rebuilt}
         return kept | {"place": self.place.name}
 
@@ -276,7 +317,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         vars(self).update(kept)
 
     def close_extras(self, **_: Any) -> None:
-        self._is_running = False
+        """As with Gymnasium's own envs, a closed batch can still be used."""
         if self._renderer is not None:
             self._renderer.close()
 
@@ -284,6 +325,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         return f"NativeVectorEnv({self.env_id}, num_envs={self.num_envs})"
 
     def _seed(self, words: Array, chosen: Array) -> None:
+        np.copyto(self.seeds, words, where=chosen[:, None])
         self.core.seed(self.place.cast(words, INT64, "seed"), self.place.cast(chosen, BOOL, "seed"))
 
     def _restart(self, option_values: list[float], mask: Array | None) -> Array:
@@ -294,8 +336,30 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
     def _arrays(self) -> dict[str, Array]:
         return {name.lstrip("_"): getattr(self, name) for name in _ARRAYS}
 
-    def _make_core(self, kind: EnvType) -> Any:
-        sizes = self.num_envs, max(self.max_episode_steps, 0), self.threads
+    def _rebuild(self, kind: EnvType, limit: int, threads: int) -> None:
+        if self.place.is_gpu:  # a CUDA graph would keep the old ones
+            raise ValueError("the keywords, max_episode_steps and threads are fixed on a GPU")
+        core = self._make_core(kind, limit, threads)
+        vars(self).update(core=core, type=kind, max_episode_steps=limit, threads=threads)
+
+    def _set_render_mode(self, mode: str | None) -> None:
+        renderer, modes = None, self.metadata["render_modes"]
+        if mode is not None:
+            if not modes:  # on a TypeError, SB3 tries again without it
+                raise TypeError(f"{self.env_id} cannot be drawn, so it takes no render_mode")
+            lists = [f"{each}_list" for each in modes if each in ("rgb_array", "ansi")]
+            checks.choice(f"{self.env_id} render_mode", mode, [*modes, *lists])
+            renderer = rendering.Renderer(self.type, mode, self.num_envs)
+            modes += [] if mode in modes else [mode]
+        vars(self).update(render_mode=mode, _renderer=renderer)
+
+    def _draw_moved(self, renderer: rendering.Renderer, mask: Array | None) -> None:
+        if self.render_mode == "human" or renderer.frames is not None:
+            for i in range(self.num_envs) if mask is None else to_numpy(mask).nonzero()[0]:
+                renderer.collect(int(i), to_numpy(self.state[i]), int(self._elapsed[i]))
+
+    def _make_core(self, kind: EnvType, limit: int, threads: int) -> Any:
+        sizes = self.num_envs, max(limit, 0), threads
         return self.place.backend.Envs(
             *kind.dynamics(self.place), *sizes, *self._arrays().values(), self._fault
         )
@@ -306,14 +370,12 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
             raise TypeError("reset_mask must be an array of bools")
         return self.place.convert(mask, BOOL, (self.num_envs,), "reset_mask").reshape(-1)
 
-    def _require_open(self) -> None:
-        if self.closed:
-            raise error.ClosedEnvironmentError(f"this {self.env_id} batch is closed")
-
     def _require_running(self, action: str) -> None:
-        self._require_open()
         if not self._is_running:
             raise error.ResetNeeded(f"call reset() before {action}")
+
+
+_PUBLIC_NAMES = frozenset(name for name in dir(NativeVectorEnv) if name[0] != "_")
 
 
 def _parse_mode(mode: AutoresetMode | str) -> AutoresetMode:
