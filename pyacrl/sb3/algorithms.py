@@ -10,6 +10,7 @@ from stable_baselines3.common.utils import explained_variance
 
 from pyacrl.sb3.binding import Learner
 from pyacrl.sb3.engine import Engine
+from pyacrl.sb3.placement import Placed
 from pyacrl.sb3.rollout import Rollout
 from pyacrl.sb3.stock import inspect_class, is_stock
 from pyacrl.sb3.update import update
@@ -91,7 +92,7 @@ class _Fused(OnPolicyAlgorithm):
         return False
 
 
-class PPO(_Fused, sb3.PPO):
+class PPO(_Fused, sb3.PPO, Placed):
     """`stable_baselines3.PPO`, with the same arguments, logs and saved files."""
 
     _stock = sb3.PPO
@@ -128,7 +129,7 @@ class PPO(_Fused, sb3.PPO):
             record("train/clip_range_vf", clip_range_vf)
 
 
-class A2C(_Fused, sb3.A2C):
+class A2C(_Fused, sb3.A2C, Placed):
     """`stable_baselines3.A2C`, with the same arguments, logs and saved files."""
 
     _stock = sb3.A2C

@@ -45,6 +45,11 @@ class Engine:
         actor.prepare()
         return actor
 
+    def obstacle(self, model: Any) -> str | None:
+        """Why the model's rollouts cannot be native, if they cannot."""
+        actor = self._bound_actor(model, model.rollout_buffer)
+        return actor if isinstance(actor, str) else None
+
     def is_current(self, model: Any) -> bool:
         """The policy is as it was when last bound, but for the values of its weights."""
         return self._watch is not None and self._watch.is_unchanged(model.policy)
@@ -78,7 +83,7 @@ class Engine:
         try:
             if self.twin is None or self.twin.original is not env:
                 self.give_back()
-                self.twin = StandIn(env, _threads())
+                self.twin = StandIn(env, thread_count())
             if not self.twin.is_lent:
                 self.twin.take_state()
         except Unfusable as obstacle:
@@ -117,7 +122,7 @@ class Engine:
             binding.require_plain_buffer(buffer)
         except Unfusable as obstacle:
             return str(obstacle)
-        layout = (buffer.buffer_size, buffer.n_envs), _threads()
+        layout = (buffer.buffer_size, buffer.n_envs), thread_count()
         if layout != self._layout or not self.is_current(model):
             self._layout, self._learner_marks = layout, []
             self._watch = binding.PolicyWatch(model.policy)
@@ -130,6 +135,6 @@ class Engine:
         return self._actor
 
 
-def _threads() -> int:
+def thread_count() -> int:
     """SB3's users limit a run with torch.set_num_threads."""
     return min(torch.get_num_threads(), machine.thread_count(None))
