@@ -8,7 +8,6 @@ import stable_baselines3 as sb3
 import torch
 from gymnasium import Env, spaces
 from sb3_runs import one_torch_thread  # noqa: F401
-from stable_baselines3.common.policies import ActorCriticPolicy
 
 import pyacrl.sb3
 from pyacrl.sb3 import PPO
@@ -38,7 +37,7 @@ def card(request, monkeypatch):
         return policy
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(ActorCriticPolicy, "to", send)
+    monkeypatch.setattr(torch.nn.Module, "to", send)
     return lambda model: model.policy.sent_to
 
 
@@ -76,14 +75,15 @@ def test_a_loaded_model_goes_on_natively(card, tmp_path):
     assert (card(model), model.fallbacks) == ("cpu", {})
     model.set_parameters(path)
     assert model.learn(64).fallbacks == {}
-    assert vars(sb3.PPO.load(path, device="cpu")).keys() == vars(model).keys()
+    stock = sb3.PPO("MlpPolicy", "CartPole-v1", device="cpu")
+    assert vars(sb3.PPO.load(path, device="cpu")).keys() == vars(stock).keys()
 
 
 @pytest.mark.parametrize(
     ("policy", "make_env", "settings"),
     [
         ("CnnPolicy", Screen, {}),
-        ("MlpPolicy", lambda: "Pendulum-v1", {"use_sde": True}),
+        ("MlpPolicy", lambda: pyacrl.sb3.VecEnv("Pendulum-v1"), {"use_sde": True}),
         (
             "MlpPolicy",
             lambda: pyacrl.sb3.VecEnv("CartPole-v1", 64),
