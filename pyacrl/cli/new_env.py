@@ -46,6 +46,11 @@ def _write_project(folder: Path, env_id: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):
         raise ValueError(f"{folder} is not empty; choose another folder with --out")
-    for source in (resources.files("pyacrl.envs.native") / "template").iterdir():
-        text = source.read_text().replace("@ID@", env_id).replace("@PACKAGE@", package)
-        (folder / source.name.removesuffix(".in")).write_text(text)
+    try:
+        for source in (resources.files("pyacrl.envs.native") / "template").iterdir():
+            text = source.read_text().replace("@ID@", env_id).replace("@PACKAGE@", package)
+            (folder / source.name.removesuffix(".in")).write_text(text)
+    except OSError:  # so that the command can be repeated
+        for path in list(folder.iterdir()):
+            path.unlink()
+        raise

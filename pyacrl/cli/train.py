@@ -1,9 +1,10 @@
 """`pyacrl train`."""
 
 import contextlib
+import dataclasses
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -44,13 +45,15 @@ def _train_one(request: Request, console: "Console") -> tuple[Path | None, Stop]
             with stop.interruptible():
                 agent.learn(callback=lambda _: not stop.asked)
             return None, stop
-        folder = _start(request, f"seed {agent.config.seed}", console)
-        engine = f"{agent.engine} engine" + f", {agent.ranks.size} ranks" * (agent.ranks.size > 1)
-        console.print(f"Device {agent.device} ({agent.device_reason}), {engine}")
-        if request.resumes and not agent.num_timesteps:
-            console.print("The run has no checkpoint of any step, so it starts again")
-        run = Run(job, agent, folder, stop)
-        train_with_progress(run, agent, console)
+        seeded = dataclasses.replace(job, settings=agent.config)
+        with _started(request._replace(job=seeded), f"seed {agent.config.seed}", console) as folder:
+            ranks = f", {agent.ranks.size} ranks" * (agent.ranks.size > 1)
+            engine = f"{agent.engine} engine{ranks}"
+            console.print(f"Device {agent.device} ({agent.device_reason}), {engine}")
+            if request.resumes and not agent.num_timesteps:
+                console.print("The run has no checkpoint of any step, so it starts again")
+            run = Run(job, agent, folder, stop)
+            train_with_progress(run, agent, console)
         if result := run.evaluate():
             score = describe_mean(result.returns)
             console.print(f"Greedy return over {job.eval_episodes} episodes: {score}")
@@ -65,38 +68,33 @@ def _train_seeds(request: Request, console: "Console") -> tuple[Path, Stop]:
         raise ValueError("--seeds starts processes of its own: run it without torchrun")
     first = request.job.settings.seed or 0
     job, scores = request.job.with_settings(seed=first), []
-    with Stop(pass_on=stop_workers) as stop:
-        folder = _start(request, f"seeds {first} to {first + job.seeds - 1}", console)
-        if not request.resumes:
-            job.write(folder / CONFIG)
-        try:
-            for seed, score in train_seeds(job, folder, request.trusts_env):
-                if score is not None:
-                    scores.append(score)
-                    console.print(f"Seed {seed}: greedy return {score:.5g}")
-                elif not stop.asked:
-                    console.print(f"Seed {seed}: trained")
-        except Exception:
-            if [path.name for path in folder.iterdir()] == [CONFIG] and not request.resumes:
-                (folder / CONFIG).unlink()  # nothing started, so the name stays free
-                if request.folder is None:
-                    folder.rmdir()
-            raise
+    started = _started(
+        request._replace(job=job), f"seeds {first} to {first + job.seeds - 1}", console
+    )
+    with Stop(pass_on=stop_workers) as stop, started as folder:
+        for seed, score in train_seeds(job, folder, request.trusts_env):
+            if score is not None:
+                scores.append(score)
+                console.print(f"Seed {seed}: greedy return {score:.5g}")
+            elif not stop.asked:
+                console.print(f"Seed {seed}: trained")
         job.write(folder / CONFIG)  # with what a resume changed, now that the seeds took it
     if len(scores) == job.seeds:
         console.print(f"Greedy return over {job.seeds} seeds: {describe_mean(scores)}")
     return folder, stop
 
 
-def _start(request: Request, seeds: str, console: "Console") -> Path:
+@contextlib.contextmanager
+def _started(request: Request, seeds: str, console: "Console") -> Iterator[Path]:
     job, folder = request.job, request.folder
-    if folder is None or not request.resumes:
-        folder = claim(folder, f"{job.env}-{job.algo}")
     source = "the tuned preset" if job.is_tuned else "default settings"
     source = "the run's settings" if request.resumes else source
-    console.print(f"{job.algo.upper()} on {job.env} with {source}, {seeds}")
-    console.print(f"Run folder {folder}")
-    return folder
+    with contextlib.ExitStack() as stack:
+        if folder is None or not request.resumes:
+            folder = stack.enter_context(claim(folder, f"{job.env}-{job.algo}", job.toml()))
+        console.print(f"{job.algo.upper()} on {job.env} with {source}, {seeds}")
+        console.print(f"Run folder {folder}")
+        yield folder
 
 
 def train_with_progress(run: "Run", agent: "Agent[Any]", console: "Console") -> None:

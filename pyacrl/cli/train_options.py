@@ -14,7 +14,7 @@ from pyacrl import checks
 from pyacrl.cli.arguments import Parser, named_env
 from pyacrl.config import CONFIGS
 from pyacrl.presets import all_presets
-from pyacrl.runs.folder import CONFIG
+from pyacrl.runs.folder import CONFIG, require_resumable
 from pyacrl.runs.job import Job, read_values
 
 
@@ -36,8 +36,8 @@ def parse(arguments: Sequence[str]) -> Request:
     folder = early.resume if isinstance(early.resume, Path) else early.out
     if early.resume and (folder is None or early.out not in (None, folder)):
         raise ValueError("name the run once: --resume FOLDER, or --out FOLDER --resume")
-    if early.resume and not (folder / CONFIG).is_file():
-        raise FileNotFoundError(f"there is no run to resume in {folder}")
+    if early.resume:
+        require_resumable(folder)
 
     earlier = read_values(folder / CONFIG) if early.resume else {}
     asked = read_values(early.config) if early.config else {}

@@ -1,13 +1,18 @@
 """The files of a run."""
 
+import contextlib
 import itertools
 import re
+import shlex
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from pyacrl.files import PathLike
 
 CONFIG, VERSIONS, METRICS, SCORE = "config.toml", "versions.json", "metrics.csv", "score.json"
 LATEST, BEST = "latest.safetensors", "best.safetensors"
+TENSORBOARD = "tensorboard"
 
 
 def checkpoint_at(path: PathLike, name: str = LATEST) -> Path:
@@ -29,8 +34,25 @@ def require_unused(folder: Path) -> None:
         raise FileExistsError(f"{folder} is not empty: choose another folder")
 
 
-def claim(folder: Path | None, title: str) -> Path:
-    """Takes `folder` for a new run, or else the next free number under runs/."""
+def require_resumable(folder: Path) -> None:
+    """A run saves before it logs, so results without a checkpoint mean that it was taken away."""
+    if not (folder / CONFIG).is_file():
+        raise FileNotFoundError(f"there is no run to resume in {folder}")
+    for run in _runs(folder):
+        if not (run / LATEST).exists() and _has_results(run):
+            anew = shlex.join(["pyacrl", "train", "--config", str(folder / CONFIG)])
+            raise FileNotFoundError(
+                f"{run} has results but no {LATEST}: put it back, or start a new run with {anew}"
+            )
+
+
+@contextlib.contextmanager
+def claim(folder: Path | None, title: str, config: bytes) -> Iterator[Path]:
+    """Takes `folder` for a new run, or else the next free number under runs/.
+
+    If the run fails with nothing to keep, the name is free again.
+    """
+    is_numbered = folder is None
     if folder is None:
         stem = re.sub(r"[^\w-]+", "-", title).strip("-")
         for number in itertools.count(1):
@@ -43,5 +65,32 @@ def claim(folder: Path | None, title: str) -> Path:
     assert folder is not None
     require_unused(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / CONFIG).touch(exist_ok=False)  # of two runs that start at once, one fails here
-    return folder
+    try:
+        with (folder / CONFIG).open("xb") as file:  # of two runs that start at once, one fails here
+            file.write(config)
+        yield folder
+    except FileExistsError:
+        raise
+    except Exception:
+        if not any(map(_has_results, _runs(folder))):
+            for run in _runs(folder):
+                _clear(run, removes_folder=is_numbered or run != folder)
+        raise
+
+
+def _runs(folder: Path) -> list[Path]:
+    return [*sorted(path for path in folder.glob("seed-*") if path.is_dir()), folder]
+
+
+def _has_results(run: Path) -> bool:
+    has_rows = (run / METRICS).is_file() and (run / METRICS).read_bytes().count(b"\n") > 1
+    return has_rows or any((run / name).exists() for name in (LATEST, BEST, SCORE))
+
+
+def _clear(run: Path, removes_folder: bool) -> None:
+    shutil.rmtree(run / TENSORBOARD, ignore_errors=True)
+    with contextlib.suppress(OSError):  # the error to report is the run's own
+        for name in (CONFIG, VERSIONS, METRICS):
+            (run / name).unlink(missing_ok=True)
+        if removes_folder:
+            run.rmdir()

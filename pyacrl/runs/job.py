@@ -60,12 +60,15 @@ class Job:
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))
 
     def write(self, path: Path) -> None:
+        write_atomically(path, self.toml())
+
+    def toml(self) -> bytes:
         # For these types JSON's spelling is TOML's too, except that TOML has no null.
         lines = [
             f"{name} = {json.dumps('None' if value is None else value, ensure_ascii=False)}\n"
             for name, value in self.values().items()
         ]
-        write_atomically(path, "".join(lines).encode())
+        return "".join(lines).encode()
 
 
 _OPTIONS = [field.name for field in dataclasses.fields(Job) if field.name != "settings"]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pyacrl import checks, extras
-from pyacrl.runs.folder import METRICS
+from pyacrl.runs.folder import METRICS, TENSORBOARD
 
 if TYPE_CHECKING:
     from pyacrl.training.metrics import Metrics
@@ -44,7 +44,7 @@ class Log:
         self.steps = int(float(rows[-1].split(b",")[0])) if rows else 0
         if tensorboard:
             writer = extras.require("torch.utils.tensorboard", "tensorboard").SummaryWriter
-            self._board = writer(self._folder / "tensorboard", purge_step=steps + 1)
+            self._board = writer(self._folder / TENSORBOARD, purge_step=steps + 1)
 
     def write(self, metrics: "Metrics") -> None:
         """The row reaches the file at the next `flush`."""

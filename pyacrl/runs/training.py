@@ -60,6 +60,8 @@ class Run:
                 partial.unlink()
             self._job.write(folder / CONFIG)
             self._note_versions()
+            if not (folder / LATEST).exists():  # so a run that lacks it has lost it
+                agent.save(folder / LATEST)
             self._best = self._best_so_far()
             if agent.num_timesteps < agent.config.total_steps:
                 (folder / SCORE).unlink(missing_ok=True)  # it was an earlier policy's
@@ -127,14 +129,17 @@ class Run:
         return True
 
     def _best_so_far(self) -> float:
-        if not (self._folder / BEST).exists():
-            return -math.inf
-        return float(container.read(self._folder / BEST)["progress"]["metrics"]["episode_return"])
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # absent or corrupt
+            metrics = container.read(self._folder / BEST)["progress"]["metrics"]
+            return max(-math.inf, float(metrics["episode_return"]))  # which drops a NaN
+        return -math.inf
 
     def _note_versions(self) -> None:
         """One entry for each time that the run was started."""
         path, agent = self._folder / VERSIONS, self._agent
-        earlier = json.loads(path.read_bytes()) if path.exists() else []
+        earlier = []
+        with contextlib.suppress(OSError, ValueError, TypeError):  # absent or corrupt
+            earlier = [dict(entry) for entry in json.loads(path.read_bytes())]
         used = {"from_step": agent.num_timesteps, "device": str(agent.device)}
         entries = [*earlier, used | {"engine": agent.engine} | versions()]
         write_atomically(path, json.dumps(entries, indent=2).encode() + b"\n")
