@@ -1,6 +1,8 @@
 """Two ranks against one process. Functions that take a `rank` run on both."""
 
+import contextlib
 import copy
+import datetime
 import itertools
 import os
 import signal
@@ -480,3 +482,18 @@ def test_a_dead_rank_is_an_error_on_the_other(pair):
     error, nothing = pair.outcomes(die)
     pair.close()
     assert nothing is None and "rank 0 lost touch with another rank" in str(error)
+
+
+def wait_alone_in_a_group_without_a_host_back_end(rank, meeting_file):
+    torch.distributed.destroy_process_group()
+    patience = datetime.timedelta(seconds=4)
+    torch.distributed.init_process_group("cuda:gloo", meeting_file.as_uri(), patience, 2, rank)
+    group = ranks.join()
+    return group.meet("waiting") if rank == 0 else None
+
+
+def test_the_users_timeout_also_holds_for_a_group_that_is_only_for_cards(tmp_path):
+    with contextlib.closing(Pair(tmp_path / "first")) as pair:
+        pair(abs)  # both are up, so the short timeout is enough to meet
+        waited, _ = pair.outcomes(wait_alone_in_a_group_without_a_host_back_end, tmp_path / "next")
+    assert "lost touch" in str(waited) and "4000ms" in str(waited)

@@ -62,7 +62,10 @@ class Group(Ranks):
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         has_host = "cpu:" in dist.get_backend_config()
-        self._host = None if has_host else dist.new_group(backend="gloo")
+        world: Any = dist.group.WORLD
+        # A new group would wait for 30 minutes. The job's store has the timeout that the user gave.
+        timeout = world.get_group_store().timeout
+        self._host = None if has_host else dist.new_group(backend="gloo", timeout=timeout)
         self._held: BaseException | None = None  # what a signal handler raised
         self._is_exchanging = self._is_lost = False
         self._known_to_all: BaseException | None = None
