@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import pyacrl
 from pyacrl import native
 from pyacrl.envs import native_envs
 
@@ -94,3 +95,34 @@ def test_info(run):
     code, output, _ = run("info")
     assert code == 0 and f"instruction set: {native.instruction_set()}" in output
     assert "threads: " in output and "CUDA" in output
+
+
+@pytest.mark.parametrize("layout", ["site-packages", "linked", "target"])
+def test_a_librarys_line_is_never_blamed(run, tmp_path, monkeypatch, layout):
+    home = tmp_path / ("packages" if layout == "target" else "elsewhere/site-packages")
+    (home / "some-1.dist-info").mkdir(parents=True)
+    (home / "some_library.py").write_text("def fail():\n    raise ValueError('no')\n")
+    if layout == "target":  # as `pip install --target` leaves it
+        (home / "some-1.dist-info/RECORD").write_text("some_library.py,,\n")
+    elif layout == "linked":
+        (tmp_path / "link").symlink_to(home)
+        home = tmp_path / "link"
+    (tmp_path / "mine.py").write_text("import some_library\ndef env():\n    some_library.fail()\n")
+    monkeypatch.syspath_prepend(home)
+    try:
+        assert run("train mine:env")[2].endswith("mine.py, line 3)\n")
+        assert run("train some_library:fail")[2] == "pyacrl: error: no\n"
+    finally:
+        del sys.modules["mine"], sys.modules["some_library"]
+
+
+def test_eval_leaves_the_longest_episode_to_evaluate(run, monkeypatch):
+    def evaluate(agent, episodes, **options):
+        seen.append(options.get("max_steps", "default"))
+        return real(agent, episodes, **options)
+
+    seen, real = [], pyacrl.A2C.evaluate
+    pyacrl.A2C("CartPole-v1", seed=0).save("a.safetensors")
+    monkeypatch.setattr(pyacrl.A2C, "evaluate", evaluate)
+    run("eval a.safetensors"), run("eval a.safetensors --max-steps 900")
+    assert seen == ["default", 900]

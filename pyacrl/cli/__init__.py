@@ -2,13 +2,11 @@
 
 import importlib
 import os
-import site
 import sys
-import sysconfig
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 
-import pyacrl
 from pyacrl.cli.arguments import Parser
 
 _COMMANDS = {
@@ -21,6 +19,7 @@ _COMMANDS = {
     "new-env": "start a C++ env of your own",
     "info": "show the instruction set, the threads and CUDA",
 }
+_LIBRARIES = ("pyacrl", "torch", "numpy", "gymnasium")  # even when run from a checkout
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -52,13 +51,24 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _own_line(error: Exception) -> list[str]:
     """Where the error last passed through the user's own code, such as an env's, if it did."""
-    libraries = *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")
-    folders = tuple(each + os.sep for each in (*libraries, *pyacrl.__path__))
-    return [
-        f"({frame.filename}, line {frame.lineno})"
-        for frame in traceback.extract_tb(error.__traceback__)
-        if os.path.isabs(frame.filename) and not frame.filename.startswith(folders)
-    ][-1:]
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        path, module = Path(frame.f_code.co_filename), str(frame.f_globals.get("__name__"))
+        is_known = module.partition(".")[0] in _LIBRARIES or not path.is_absolute()
+        if not (is_known or _is_installed(path) or _is_installed(path.resolve())):
+            return [f"({path}, line {line})"]
+    return []
+
+
+def _is_installed(path: Path) -> bool:
+    """In the standard library, in any folder of packages, or listed by a package beside it."""
+    standard = Path(os.__file__).resolve().parent
+    for folder in path.parents:
+        if folder == standard or folder.name in ("site-packages", "dist-packages"):
+            return True
+        entry = os.fsencode(f"\n{path.relative_to(folder)},")
+        if any(entry in b"\n" + each.read_bytes() for each in folder.glob("*.dist-info/RECORD")):
+            return True
+    return False
 
 
 def _is_explained(error: Exception) -> bool:
