@@ -33,20 +33,25 @@ if(PYACRL_SANITIZE)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
 
+# These hold no kernels, so every module shares them.
 add_library(bindings OBJECT
-  csrc/bindings/arrays.cpp csrc/bindings/env_types.cpp csrc/bindings/envs.cpp
-  csrc/bindings/mlp.cpp csrc/bindings/returns.cpp csrc/bindings/storage.cpp
-  csrc/runtime/thread_pool.cpp)
+  csrc/bindings/arrays.cpp csrc/bindings/encoding.cpp csrc/bindings/env_types.cpp
+  csrc/bindings/envs.cpp csrc/bindings/learner.cpp csrc/bindings/network.cpp
+  csrc/bindings/returns.cpp csrc/bindings/storage.cpp
+  csrc/net/architecture.cpp csrc/runtime/thread_pool.cpp)
 target_link_libraries(bindings PUBLIC pybind11::headers Python::Module Threads::Threads
                       ${CMAKE_DL_LIBS})
 set_source_files_properties(csrc/bindings/env_types.cpp PROPERTIES
                             COMPILE_DEFINITIONS "${PYACRL_HEADERS_DEFINITION}")
 
 set(shared_kernels
-  csrc/envs/built_in.cpp csrc/returns/gae.cpp csrc/rollout/statistics.cpp csrc/rollout/storage.cpp
-  csrc/mlp/plan_step.cpp)
-set(cpu_kernels csrc/mlp/cpu/mlp.cpp csrc/mlp/cpu/tower.cpp)
-set(grid_kernels csrc/cuda/mlp.cpp)
+  csrc/envs/built_in.cpp csrc/learn/learner.cpp csrc/learn/plan_step.cpp csrc/net/encoding.cpp
+  csrc/returns/gae.cpp csrc/rollout/scales.cpp csrc/rollout/statistics.cpp csrc/rollout/storage.cpp
+  csrc/runtime/device.cpp)
+set(cpu_kernels
+  csrc/learn/cpu/learner.cpp csrc/net/cpu/layers.cpp csrc/net/cpu/linear.cpp
+  csrc/net/cpu/network.cpp csrc/net/cpu/tower.cpp csrc/rollout/cpu/collect.cpp)
+set(grid_kernels csrc/learn/cuda/learner.cpp csrc/net/cuda/network.cpp csrc/rollout/cuda/collect.cpp)
 pyacrl_round_exactly(csrc/envs/built_in.cpp)
 pyacrl_round_exactly("${PROJECT_BINARY_DIR}/csrc/envs/built_in.cpp.cu")
 

@@ -1,11 +1,11 @@
-// Runs the device branch of csrc/cuda/products.h on the host: a thread for each lane of a warp, and
-// the tensor-core instruction as the PTX manual lays it out. test_tensor_cores.py builds this.
+// Runs the device branch of csrc/net/cuda/products.h on the host: a thread for each lane of a warp,
+// and the tensor-core instruction as the PTX manual lays it out. test_tensor_cores.py builds this.
 #include <array>
 #include <barrier>
 #include <bit>
 #include <thread>
 
-#include "cuda/block.h"
+#include "runtime/block.h"
 
 namespace {
 
@@ -65,7 +65,7 @@ void on_every_thread(const Body& body) {
 #define __shfl_xor_sync(all, own, flip) from_all_lanes(own)[threadIdx.x % 32 ^ flip]
 #define make_float2 float2
 #define asm(...) m16n8k8(c, a, b)
-#include "cuda/products.h"
+#include "net/cuda/products.h"
 
 using namespace pyacrl;
 

@@ -21,8 +21,8 @@ class Kernels:
     def __getattr__(self, name):
         return Kernels(self._calls, name)
 
-    def __call__(self, *arguments):
-        self._calls.append((self._name, torch.utils._pytree.tree_leaves(arguments)))
+    def __call__(self, *arguments, **named):
+        self._calls.append((self._name, torch.utils._pytree.tree_leaves((arguments, named))))
         return self
 
 
@@ -64,7 +64,7 @@ def test_an_iteration_keeps_to_the_device_and_never_reads_it(
 
     called = {name for name, _ in kernel_calls}
     own = {"collect", "update"} if engine == "fused" else {"sample", "step", "gather", "plan_step"}
-    assert own | {"finish", "absorb_observations"} <= called
+    assert own | {"count_episodes", "compute_advantages", "add_observations"} <= called
     given = [x for _, arguments in kernel_calls for x in arguments if "shape" in dir(x)]
     assert all(x.device == META and x.is_contiguous() for x in given)
 
@@ -97,7 +97,7 @@ def test_masks_memory_and_tensor_envs_never_read_the_device(
 def test_a_card_gets_the_fused_engine_only_by_name(kernel_calls):
     agent = pyacrl.PPO("CartPole-v1", device="meta", cuda_graphs=False)
     assert "experimental" in agent.engine_reason
-    assert "Mlp" not in {name for name, _ in kernel_calls}
+    assert "Network" not in {name for name, _ in kernel_calls}
 
 
 @pytest.mark.parametrize(

@@ -157,6 +157,9 @@ MISALIGNED = np.zeros(17, np.uint8)[1:].view(np.float32)
         ("audit", (2**40, False)),
         ("sample", (0, floats(5), None)),
         ("encode", (floats(4), floats(3))),
+        ("count_episodes", (0.9, np.zeros(2))),
+        ("compute_advantages", (0.9, 0.9, np.ones(1))),
+        ("add_observations", (np.zeros(3),)),
         ("gather", (None, 0, 5, 2, False, *BATCH)),
         ("gather", (None, 0, -1, 2, False, *BATCH)),
         ("gather", (None, 0, 2**63 - 1, 2, False, *BATCH)),
@@ -165,8 +168,9 @@ MISALIGNED = np.zeros(17, np.uint8)[1:].view(np.float32)
 )
 def test_the_extension_checks_its_own_arguments(method, arguments):
     buffer = RolloutBuffer(3, 2, Box(0, 1, (2,)), Discrete(3))
+    call = getattr(buffer.encoding if method == "encode" else buffer.core, method)
     with pytest.raises((ValueError, TypeError, RuntimeError, BufferError)):
-        getattr(buffer.core, method)(*arguments)
+        call(*arguments)
 
 
 @pytest.mark.parametrize(("steps", "envs", "threads"), [(3, 2, 1), (-2, -2, 1), (2, 2, 0)])

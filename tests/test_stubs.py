@@ -1,6 +1,7 @@
-"""The stubs name what the compiled modules hold, with as many arguments."""
+"""The stubs name what the compiled modules hold, with as many arguments and the same keywords."""
 
 import ast
+import re
 from pathlib import Path
 
 from pyacrl import native
@@ -23,7 +24,9 @@ def check(body, compiled):
             check(node.body, getattr(compiled, name))
         elif isinstance(node, ast.FunctionDef):
             signature = getattr(compiled, name).__doc__.partition(" -> ")[0]
-            assert signature.count(": ") == len(node.args.posonlyargs + node.args.args), name
+            positional, _, keywords = signature.partition(", *, ")
+            assert positional.count(": ") == len(node.args.posonlyargs + node.args.args), name
+            assert re.findall(r"(\w+): ", keywords) == [x.arg for x in node.args.kwonlyargs], name
 
 
 def test_the_stub_matches_the_module():

@@ -96,14 +96,29 @@ bool Array::overlaps(const Array& other) const {
          other_begin < begin + size * size_of(dtype);
 }
 
+DType parse_dtype(const std::string& name) {
+  const py::dtype type(name);
+  return find_dtype("an observation", type.kind(), type.itemsize());
+}
+
+Arrays Arrays::beside(const Array& like, const char* name) {
+  Arrays arrays;
+  arrays.adopt_device(like, name);
+  return arrays;
+}
+
+void Arrays::adopt_device(const Array& array, const char* name) {
+  if ((array.device >= 0) != kModuleUsesCuda || array.device != device_.value_or(array.device))
+    refuse(name, "is on the wrong device");
+  device_ = array.device;
+}
+
 void* Arrays::take(Array array, const char* name, DType dtype, Index size, bool writes) {
   if (array.dtype != dtype) refuse(name, "has the wrong dtype");
   if (array.size != size)
     refuse(name, "has " + std::to_string(array.size) + " elements, not " + std::to_string(size));
   if (writes && !array.writable) refuse(name, "is read-only");
-  if ((array.device >= 0) != kModuleUsesCuda || array.device != device_.value_or(array.device))
-    refuse(name, "is on the wrong device");
-  device_ = array.device;
+  adopt_device(array, name);
   return held_.emplace_back(std::move(array)).data;
 }
 

@@ -5,9 +5,10 @@
 #include <pybind11/pybind11.h>
 
 #include <optional>
+#include <string>
 #include <vector>
 
-#include "rollout/encoding.h"
+#include "net/encoding.h"
 
 namespace pyacrl {
 
@@ -27,6 +28,9 @@ struct Array {
   Array(py::handle source, const char* name);
   bool overlaps(const Array& other) const;
 };
+
+// From a name of NumPy's, such as "float32".
+DType parse_dtype(const std::string& name);
 
 template <class T>
 constexpr DType dtype_of() {
@@ -48,6 +52,9 @@ class Arrays {
     arrays.device_ = others.device_;
     return arrays;
   }
+
+  // No arrays yet, on the device of `like`.
+  static Arrays beside(const Array& like, const char* name);
 
   void* take(Array array, const char* name, DType dtype, Index size, bool writes);
 
@@ -74,6 +81,8 @@ class Arrays {
   Executor executor(int threads) const;
 
  private:
+  void adopt_device(const Array&, const char* name);
+
   std::vector<Array> held_;
   std::optional<int> device_;
 };

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "bindings/arrays.h"
-#include "pyacrl/env_batch.h"
-#include "rollout/rollout.h"
+#include "rollout/collect.h"
+#include "rollout/statistics.h"
 
 namespace pyacrl {
 
@@ -38,6 +38,20 @@ struct BoundEnvs : Bound {
   }
 };
 
+// It has no state of its own, so any number of threads may use it.
+struct BoundEncoding {
+  Arrays arrays;
+  int threads;
+  Encoding encoding;
+};
+
+// Any number of observations, as stored; sets `count`.
+const void* take_observations(Arrays& call, const Encoding&, py::handle source, Index& count);
+
+struct BoundNetwork : Bound {
+  std::unique_ptr<Network> network;
+};
+
 struct BoundStorage : Bound {
   Rollout rollout{};
   std::unique_ptr<Statistics> statistics;
@@ -48,14 +62,25 @@ struct BoundStorage : Bound {
     return step * rollout.envs;
   }
   Selection select(Arrays& call, py::handle rows) const;
-  // Any number of observations, as stored; sets `count`.
-  const void* observations(Arrays& call, py::handle source, Index& count) const;
+  // Throws unless the network reads these observations, and any policy of its gives these actions.
+  void require_fit(const BoundNetwork&) const;
+  // Checks the arguments of collecting a rollout.
+  Envs take_envs(Arrays& call, const BoundNetwork&, BoundEnvs&, py::handle observations,
+                 py::handle final_observations) const;
+
+  template <class Work>
+  void run_with(BoundNetwork& network, const Work& work) {
+    const Exclusive exclusive(network.busy);
+    run(work);
+  }
 };
 
 void bind_env_types(py::module_&);
 void bind_envs(py::module_&);
 void bind_returns(py::module_&);
+void bind_encoding(py::module_&);
+void bind_network(py::module_&);
 void bind_storage(py::module_&);
-void bind_mlp(py::module_&);
+void bind_learner(py::module_&);
 
 }  // namespace pyacrl

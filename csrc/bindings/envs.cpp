@@ -93,7 +93,9 @@ bool step(BoundEnvs& envs, int autoreset, bool sampled, py::handle actions, py::
 void bind_envs(py::module_& module) {
   bind_env_types(module);
   py::class_<BoundEnvs>(module, "Envs", py::module_local())
-      .def(py::init(&make_envs), py::keep_alive<1, 2>())
+      .def(py::init(&make_envs), py::keep_alive<1, 2>(), "kind"_a, py::kw_only(), "keywords"_a,
+           "count"_a, "time_limit"_a, "threads"_a, "variables"_a, "streams"_a, "elapsed"_a,
+           "ended"_a, "fault"_a)
       .def("seed", seed)
       .def("reset", reset)
       .def("step", step, "autoreset"_a, "sampled"_a, "actions"_a, "observations"_a,

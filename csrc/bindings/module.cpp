@@ -1,5 +1,8 @@
 // Compiled once per back end, under that back end's module name.
+#include <pybind11/stl.h>
+
 #include "bindings/bindings.h"
+#include "runtime/device.h"
 
 #ifdef PYACRL_MODULE_USES_CUDA
 const bool pyacrl::kModuleUsesCuda = true;
@@ -30,6 +33,7 @@ PYBIND11_MODULE(PYACRL_MODULE_NAME, module) {
   using namespace pyacrl;
   watch_main_thread();
   module.def("supported_instruction_sets", supported_instruction_sets);
+  module.def("check_device", check_device, py::arg("ordinal"));
 #define PYACRL_QUOTED(name) #name,
   const auto as_tuple = [](std::initializer_list<const char*> names) {
     py::list list;
@@ -41,6 +45,8 @@ PYBIND11_MODULE(PYACRL_MODULE_NAME, module) {
   module.attr("REPORT") = as_tuple({PYACRL_REPORT(PYACRL_QUOTED)});
   bind_envs(module);
   bind_returns(module);
+  bind_encoding(module);
+  bind_network(module);
   bind_storage(module);
-  bind_mlp(module);
+  bind_learner(module);
 }

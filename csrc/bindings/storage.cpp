@@ -13,25 +13,53 @@ Selection BoundStorage::select(Arrays& call, py::handle rows) const {
                      call.take(std::move(array), "rows", DType::i64, count, false))};
 }
 
-const void* BoundStorage::observations(Arrays& call, py::handle source, Index& count) const {
-  Array array(source, "observations");
-  const Encoding& encoding = rollout.encoding;
-  count = array.size / encoding.size;
-  return call.take(std::move(array), "observations", encoding.dtype, count * encoding.size, false);
+void BoundStorage::require_fit(const BoundNetwork& network) const {
+  const Architecture& architecture = network.network->architecture();
+  const HeadRows& head = architecture.first_head();
+  arrays.require_same_device(network.arrays);
+  require(architecture.encoding == rollout.encoding,
+          "the network and the storage have different encodings");
+  require(head.policy < 0 || (head.policy_outputs == rollout.policy_outputs() &&
+                              (head.log_std >= 0) == (rollout.action_choices == 0)),
+          "the network's policy does not fit the storage's actions");
 }
 
 namespace {
 
-std::unique_ptr<BoundStorage> make_storage(int steps, int envs, int classes, Index start,
+using namespace py::literals;
+
+void require_actor(const BoundStorage& storage, const BoundNetwork& network) {
+  storage.require_fit(network);
+  require(network.network->architecture().first_head().policy >= 0, "this network has no policy");
+}
+
+}  // namespace
+
+Envs BoundStorage::take_envs(Arrays& call, const BoundNetwork& network, BoundEnvs& envs,
+                             py::handle observations, py::handle final_observations) const {
+  require_actor(*this, network);
+  require(envs.state.count == rollout.envs && envs.observation_size() == rollout.encoding.size &&
+              rollout.encoding.dtype == envs.observation_dtype() &&
+              envs.type->action_choices == rollout.action_choices &&
+              envs.type->action_size == rollout.action_size,
+          "the envs do not fit the storage");
+  arrays.require_same_device(envs.arrays);
+  return {*envs.batch, envs.observations(call, observations, "observations"),
+          envs.observations(call, final_observations, "final_observations")};
+}
+
+namespace {
+
+std::unique_ptr<BoundStorage> make_storage(const BoundEncoding& bound, int steps, int envs,
                                            int action_choices, int action_size, int threads,
                                            const py::dict& named) {
   const Index samples = Index(steps) * envs;
   require(steps > 0 && envs > 0 && samples <= std::numeric_limits<std::int32_t>::max(),
           "bad rollout size");
-  require(classes >= 0 && action_choices >= 0 && action_size > 0, "bad space sizes");
+  require(action_choices >= 0 && action_size > 0, "bad space sizes");
   auto storage = std::make_unique<BoundStorage>();
   storage->threads = threads;
-  Arrays& arrays = storage->arrays;
+  Arrays& arrays = storage->arrays = Arrays::beside(bound.arrays);
   Rollout& rollout = storage->rollout;
   rollout.steps = steps;
   rollout.envs = envs;
@@ -41,14 +69,9 @@ std::unique_ptr<BoundStorage> make_storage(int steps, int envs, int classes, Ind
     field = arrays.get<T>(named[name], name, size);
   };
 
-  Array observations(named["observations"], "observations");
-  Encoding& encoding = rollout.encoding;
-  encoding.dtype = classes > 0 ? DType::i64 : observations.dtype;
-  encoding.size = classes > 0 ? 1 : std::max<Index>(observations.size / samples, 1);
-  encoding.classes = classes;
-  encoding.start = start;
-  rollout.observations = arrays.take(std::move(observations), "observations", encoding.dtype,
-                                     samples * encoding.size, true);
+  const Encoding& encoding = rollout.encoding = bound.encoding;
+  rollout.observations = arrays.take(Array(named["observations"], "observations"), "observations",
+                                     encoding.dtype, samples * encoding.size, true);
   rollout.actions =
       arrays.take(Array(named["actions"], "actions"), "actions",
                   action_choices > 0 ? DType::i64 : DType::f32, samples * action_size, true);
@@ -76,16 +99,6 @@ std::unique_ptr<BoundStorage> make_storage(int steps, int envs, int classes, Ind
         std::max<Index>(Array(named["mask_table"], "mask_table").size / action_choices, 1);
     bind(table.masks, "mask_table", table.states * action_choices);
     bind(table.env_states, "env_states", envs);
-  }
-  if (named.contains("observation_moments")) {
-    bind(rollout.observation_moments, "observation_moments", 1 + 2 * encoding.size);
-    bind(rollout.observation_scale, "observation_scale", encoding.size);
-    encoding.mean = rollout.observation_moments + 1;
-    encoding.scale = rollout.observation_scale;
-  }
-  if (named.contains("return_moments")) {
-    bind(rollout.return_moments, "return_moments", 3);
-    bind(rollout.reward_scale, "reward_scale", 1);
   }
   storage->run(
       [&](const Executor& executor) { storage->statistics = Statistics::make(executor, rollout); });
@@ -139,14 +152,14 @@ void audit_step(BoundStorage& storage, Index step, bool observations_only) {
   });
 }
 
-void spoil(BoundStorage& storage, py::handle observations, py::handle values) {
+void invalidate(BoundStorage& storage, py::handle observations, py::handle values) {
   Arrays call = Arrays::beside(storage.arrays);
   Index count;
-  const void* from = storage.observations(call, observations, count);
+  const void* from = take_observations(call, storage.rollout.encoding, observations, count);
   require(count == storage.rollout.envs, "each env needs one observation");
   float* to = call.get<float>(values, "values", count);
   storage.run(
-      [&](const Executor& executor) { spoil_unsound(executor, storage.rollout, from, to); });
+      [&](const Executor& executor) { invalidate_nonfinite(executor, storage.rollout, from, to); });
 }
 
 void sample(BoundStorage& storage, Index step, py::handle outputs, py::handle log_stds) {
@@ -159,16 +172,6 @@ void sample(BoundStorage& storage, Index step, py::handle outputs, py::handle lo
       rollout.action_choices ? nullptr : call.get<const float>(log_stds, "log_std", size);
   storage.run(
       [&](const Executor& executor) { sample_step(executor, rollout, step, first, second); });
-}
-
-void encode_observations(BoundStorage& storage, py::handle observations, py::handle features) {
-  Arrays call = Arrays::beside(storage.arrays);
-  const Encoding& encoding = storage.rollout.encoding;
-  Index count;
-  const void* from = storage.observations(call, observations, count);
-  float* to = call.get<float>(features, "features", count * encoding.features());
-  run_native(call, storage.threads,
-             [&](const Executor& executor) { encode(executor, encoding, from, count, to); });
 }
 
 void gather_minibatch(BoundStorage& storage, py::handle rows, Index epoch, Index begin, Index size,
@@ -210,33 +213,70 @@ void shuffled_order(BoundStorage& storage, Index epoch, py::handle order) {
       [&](const Executor& executor) { shuffle(executor, storage.rollout, epoch, count, to); });
 }
 
+void begin(BoundStorage& storage) {
+  storage.run([&](const Executor& executor) { begin_rollout(executor, storage.rollout); });
+}
+
+void count_episodes(BoundStorage& storage, double gamma, py::handle return_moments) {
+  Arrays call = Arrays::beside(storage.arrays);
+  double* moments = call.optional<double>(return_moments, "return_moments", 3);
+  storage.run([&](const Executor& executor) {
+    storage.statistics->count_episodes(executor, gamma, moments);
+  });
+}
+
+void compute_advantages(BoundStorage& storage, double gamma, double lambda,
+                        py::handle reward_scale) {
+  Arrays call = Arrays::beside(storage.arrays);
+  const float* scale = call.optional<const float>(reward_scale, "reward_scale", 1);
+  storage.run([&](const Executor& executor) {
+    storage.statistics->compute_advantages(executor, gamma, lambda, scale);
+  });
+}
+
+void add_observations(BoundStorage& storage, py::handle moments) {
+  Arrays call = Arrays::beside(storage.arrays);
+  double* to = call.get<double>(moments, "moments", 1 + 2 * storage.rollout.encoding.size);
+  storage.run(
+      [&](const Executor& executor) { storage.statistics->add_observations(executor, to); });
+}
+
+void act_step(BoundStorage& storage, BoundNetwork& network, Index step) {
+  require_actor(storage, network);
+  storage.row(step);
+  storage.run_with(network, [&](const Executor& executor) {
+    act(executor, *network.network, storage.rollout, step);
+  });
+}
+
+void collect_rollout(BoundStorage& storage, BoundNetwork& network, BoundEnvs& bound,
+                     py::handle observations, py::handle final_observations) {
+  Arrays call = Arrays::beside(storage.arrays);
+  const Envs envs = storage.take_envs(call, network, bound, observations, final_observations);
+  const Exclusive exclusive(bound.busy);
+  storage.run_with(network, [&](const Executor& executor) {
+    collect(executor, *network.network, storage.rollout, envs);
+  });
+}
+
 }  // namespace
 
 void bind_storage(py::module_& module) {
   py::class_<BoundStorage>(module, "Storage", py::module_local())
-      .def(py::init(&make_storage))
+      .def(py::init(&make_storage), py::keep_alive<1, 2>(), "encoding"_a, py::kw_only(), "steps"_a,
+           "envs"_a, "action_choices"_a, "action_size"_a, "threads"_a, "arrays"_a)
+      .def("begin", begin)
       .def("write", write)
       .def("audit", audit_step)
-      .def("spoil_unsound", spoil)
+      .def("invalidate_nonfinite", invalidate)
       .def("sample", sample)
-      .def("encode", encode_observations)
+      .def("act", act_step)
+      .def("collect", collect_rollout)
+      .def("count_episodes", count_episodes)
+      .def("compute_advantages", compute_advantages)
+      .def("add_observations", add_observations)
       .def("gather", gather_minibatch)
-      .def("shuffle", shuffled_order)
-      .def("begin",
-           [](BoundStorage& storage) {
-             storage.run(
-                 [&](const Executor& executor) { begin_rollout(executor, storage.rollout); });
-           })
-      .def("finish",
-           [](BoundStorage& storage, double gamma, double lambda) {
-             storage.run([&](const Executor& executor) {
-               storage.statistics->finish(executor, gamma, lambda);
-             });
-           })
-      .def("absorb_observations", [](BoundStorage& storage) {
-        storage.run(
-            [&](const Executor& executor) { storage.statistics->absorb_observations(executor); });
-      });
+      .def("shuffle", shuffled_order);
 }
 
 }  // namespace pyacrl

@@ -1,9 +1,7 @@
 // One rollout's arrays, borrowed from Python, and the operations on them.
 #pragma once
 
-#include <memory>
-
-#include "rollout/encoding.h"
+#include "net/encoding.h"
 
 namespace pyacrl {
 
@@ -47,11 +45,6 @@ struct Rollout {
   std::uint8_t *terminated, *truncated, *valid;
   Carry* carries;
 
-  // Moments are [count, means, variances]. Each group is null without its normalisation.
-  double *observation_moments, *observation_scale;
-  double* return_moments;
-  float* reward_scale;
-
   Report* report;
   std::uint64_t* key;  // of this rollout's action noise and shuffles
 
@@ -72,13 +65,13 @@ struct Rollout {
   }
   // For a final or last observation, which is never stored or audited. tanh would make a finite
   // value of an infinite one, so the value is made NaN for the audit to find.
-  PYACRL_HD void spoil_if_unsound(const void* unstored, Index env, float* their_values) const {
+  PYACRL_HD void invalidate_nonfinite(const void* unstored, Index env, float* their_values) const {
     if (encoding.dtype > DType::f64) return;
     visit_typed(encoding.dtype, unstored, [&](const auto* typed) {
-      bool is_sound = true;
+      bool finite = true;
       for (Index k = 0; k < encoding.size; ++k)
-        is_sound &= is_finite(float(typed[env * encoding.size + k]));
-      if (!is_sound) their_values[env] = __builtin_nanf("");
+        finite &= is_finite(float(typed[env * encoding.size + k]));
+      if (!finite) their_values[env] = __builtin_nanf("");
     });
   }
 };
@@ -106,8 +99,6 @@ struct Minibatch {
 // Starts the next rollout: a new key and an empty report.
 void begin_rollout(const Executor&, const Rollout&);
 void copy_bytes(const Executor&, void* to, const void* from, Index bytes);
-void encode(const Executor&, const Encoding&, const void* observations, Index count,
-            float* features);
 void gather(const Executor&, const Rollout&, const Selection&, const Minibatch&);
 // This rollout's order of `count` things in that epoch.
 void shuffle(const Executor&, const Rollout&, Index epoch, Index count, std::int64_t* order);
@@ -115,19 +106,8 @@ void shuffle(const Executor&, const Rollout&, Index epoch, Index count, std::int
 // log_stds.
 void sample_step(const Executor&, const Rollout&, Index step, const float* outputs,
                  const float* log_stds);
-void spoil_unsound(const Executor&, const Rollout&, const void* observations, float* values);
+void invalidate_nonfinite(const Executor&, const Rollout&, const void* observations, float* values);
 // Flags the first NaN, infinity or out-of-range index in steps [begin, end).
 void audit(const Executor&, const Rollout&, Index begin, Index end, bool observations_only);
-
-// Working memory for the operations that sum over a rollout.
-class Statistics {
- public:
-  static std::unique_ptr<Statistics> make(const Executor&, const Rollout&);
-  virtual ~Statistics() = default;
-
-  // Audits the rollout, then counts episodes, updates the reward scale and computes advantages.
-  virtual void finish(const Executor&, double gamma, double lambda) = 0;
-  virtual void absorb_observations(const Executor&) = 0;
-};
 
 }  // namespace pyacrl

@@ -1,8 +1,6 @@
-// Sums over a rollout: episodes, running moments and explained variance.
-#include <cmath>
+#include "rollout/statistics.h"
 
 #include "returns/gae.h"
-#include "rollout/rollout.h"
 #include "rollout/sum_rows.h"
 
 namespace pyacrl {
@@ -67,16 +65,6 @@ PYACRL_HD void follow_episodes(const Rollout& rollout, double gamma, Index first
   for (int j = 0; j < count; ++j) rollout.carries[first + j] = carries[j];
 }
 
-PYACRL_HD void update_reward_scale(const Rollout& rollout, const Sums& discounted) {
-  double* moments = rollout.return_moments;
-  discounted.merge_into(0, moments[0], moments[1], moments[2]);
-  moments[0] += discounted.count;
-  // Returns that hardly vary are scaled by their size, and returns of zero are left alone.
-  const double floor = 1e-4 * moments[1] * moments[1];
-  const double variance = moments[2] > floor ? moments[2] : floor;
-  *rollout.reward_scale = variance > 1e-60 ? float(1 / sqrt(variance)) : 1;
-}
-
 class RolloutStatistics final : public Statistics {
  public:
   RolloutStatistics(const Executor& executor, const Rollout& rollout)
@@ -86,11 +74,11 @@ class RolloutStatistics final : public Statistics {
         observation_parts_(parts(rollout.samples() * size_of(rollout.encoding.dtype) / 1024)) {
     episodes_.reserve(executor, episode_parts_);
     fits_.reserve(executor, fit_parts_);
-    if (rollout.observation_moments)
+    if (rollout.encoding.mean)  // now, since a graph cannot allocate while it is captured
       observations_.reserve(executor, observation_parts_ * rollout.encoding.size);
   }
 
-  void finish(const Executor& executor, double gamma, double lambda) override {
+  void count_episodes(const Executor& executor, double gamma, double* return_moments) override {
     const Rollout rollout = rollout_;
     audit(executor, rollout, 0, rollout.steps, false);
     for_each(executor, rollout.envs, 0.5, [=] PYACRL_KERNEL(Index env) {
@@ -98,15 +86,20 @@ class RolloutStatistics final : public Statistics {
       if (!is_finite(rollout.last_values[env]) && !rollout.terminated[i] && !rollout.truncated[i])
         flag_fault(&rollout.report->fault, i, Fault::last_value);
     });
-    count_episodes(executor, gamma);
+    sum_episodes(executor, gamma, return_moments);
+  }
+
+  void compute_advantages(const Executor& executor, double gamma, double lambda,
+                          const float* reward_scale) override {
+    const Rollout& rollout = rollout_;
     compute_gae(executor, Gae<float>{rollout.steps, rollout.envs, float(gamma), float(lambda),
                                      rollout.rewards, rollout.values, rollout.last_values,
                                      rollout.terminated, rollout.truncated, rollout.final_values,
-                                     rollout.reward_scale, rollout.advantages, rollout.returns});
+                                     reward_scale, rollout.advantages, rollout.returns});
     measure_fit(executor);
   }
 
-  void count_episodes(const Executor& executor, double gamma) {
+  void sum_episodes(const Executor& executor, double gamma, double* moments) {
     const Rollout rollout = rollout_;
     const Index parts = episode_parts_;
     EpisodeSums* sums = episodes_.data();
@@ -126,7 +119,9 @@ class RolloutStatistics final : public Statistics {
       report.episodes = sums->episodes;
       report.episode_return = sums->returns;
       report.episode_length = sums->lengths;
-      if (rollout.return_moments) update_reward_scale(rollout, sums->discounted);
+      if (!moments) return;
+      sums->discounted.merge_into(0, moments[0], moments[1], moments[2]);
+      moments[0] += sums->discounted.count;
     });
   }
 
@@ -156,12 +151,11 @@ class RolloutStatistics final : public Statistics {
     });
   }
 
-  void absorb_observations(const Executor& executor) override {
+  void add_observations(const Executor& executor, double* moments) override {
     const Rollout rollout = rollout_;
-    if (!rollout.observation_moments) return;
     const Index parts = observation_parts_, size = rollout.encoding.size,
                 spans = ceil_div(size, kSpan);
-    Sums* sums = observations_.data();
+    Sums* sums = observations_.reserve(executor, parts * size);
     const double cost = double(rollout.samples() / parts * least(size, kSpan));
     for_each(executor, parts * spans, cost, [=] PYACRL_KERNEL(Index i) {
       sum_observations(rollout, Part(rollout.samples(), i / spans, parts), i % spans * kSpan,
@@ -169,10 +163,10 @@ class RolloutStatistics final : public Statistics {
     });
     sum_parts(executor, sums, parts, size);
     for_each(executor, size, 10, [=] PYACRL_KERNEL(Index k) {
-      if (!has_fault(&rollout.report->fault)) merge_observations(rollout, k, sums[k]);
+      if (!has_fault(&rollout.report->fault)) merge_observations(rollout, k, sums[k], moments);
     });
     for_each(executor, 1, 0, [=] PYACRL_KERNEL(Index) {
-      if (!has_fault(&rollout.report->fault)) rollout.observation_moments[0] += sums->count;
+      if (!has_fault(&rollout.report->fault)) moments[0] += sums->count;
     });
   }
 
@@ -192,14 +186,12 @@ class RolloutStatistics final : public Statistics {
     for (int j = 0; j < count; ++j) sums[first + j] = own[j];
   }
 
-  PYACRL_HD static void merge_observations(const Rollout& rollout, Index k, const Sums& sums) {
+  PYACRL_HD static void merge_observations(const Rollout& rollout, Index k, const Sums& sums,
+                                           double* moments) {
     double shift = 0;
     visit_typed(rollout.encoding.dtype, rollout.observations,
                 [&](const auto* typed) { shift = double(typed[k]); });
-    double* moments = rollout.observation_moments;
-    double& variance = moments[1 + rollout.encoding.size + k];
-    sums.merge_into(shift, moments[0], moments[1 + k], variance);
-    rollout.observation_scale[k] = 1 / sqrt(variance + 1e-8);
+    sums.merge_into(shift, moments[0], moments[1 + k], moments[1 + rollout.encoding.size + k]);
   }
 
  private:

@@ -1,13 +1,10 @@
 // Writing to a rollout, checking it and reading minibatches from it.
 #include <cmath>
 
-#include "pyacrl/parallel.h"
 #include "rollout/sampling.h"
+#include "runtime/row_piece.h"
 
 namespace pyacrl {
-
-// Elements of one row that one item handles: GPU threads share a row, a CPU thread takes it whole.
-inline constexpr Index kRowPiece = kOnGrid ? 4 : Index(1) << 40;
 
 PYACRL_HD void copy_run(void* to, const void* from, Index bytes) {
 #ifdef __CUDA_ARCH__
@@ -36,16 +33,6 @@ void copy_bytes(const Executor& executor, void* to, const void* from, Index byte
     const Index offset = i * kPiece;
     copy_run(static_cast<char*>(to) + offset, static_cast<const char*>(from) + offset,
              least(kPiece, bytes - offset));
-  });
-}
-
-void encode(const Executor& executor, const Encoding& encoding, const void* observations,
-            Index count, float* features) {
-  const Index width = encoding.features(), pieces = ceil_div(width, kRowPiece);
-  for_each(executor, count * pieces, 2 + 0.2 * double(width), [=] PYACRL_KERNEL(Index i) {
-    const Index row = kOnGrid ? i / pieces : i, begin = (i - row * pieces) * kRowPiece;
-    encoding.encode(observations, row, begin, least(begin + kRowPiece, width),
-                    features + row * width);
   });
 }
 
@@ -107,10 +94,11 @@ void sample_step(const Executor& executor, const Rollout& rollout, Index step, c
   });
 }
 
-void spoil_unsound(const Executor& executor, const Rollout& rollout, const void* observations,
-                   float* values) {
+void invalidate_nonfinite(const Executor& executor, const Rollout& rollout,
+                          const void* observations, float* values) {
   for_each(executor, rollout.envs, 0.5 * double(rollout.encoding.size),
-           [=] PYACRL_KERNEL(Index env) { rollout.spoil_if_unsound(observations, env, values); });
+           [=]
+           PYACRL_KERNEL(Index env) { rollout.invalidate_nonfinite(observations, env, values); });
 }
 
 // Flags the first of `count` samples from `first` that has an element for which `is_bad` holds.

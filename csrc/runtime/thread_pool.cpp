@@ -39,7 +39,7 @@ class Pool {
     const std::unique_lock in_use(in_use_, std::try_to_lock);
     const Clock::time_point start = Clock::now();
     if (!in_use || start < alone_until_) return false;
-    threads = hire(threads);
+    threads = start_workers(threads);
 
     tasks_ = tasks;
     for (int i = 0; i < threads; ++i) {
@@ -47,7 +47,7 @@ class Pool {
       shares_[i].end = tasks.count * (i + 1) / threads;
     }
     gate_.store(++job_ << kJobShift | std::uint64_t(threads) << kThreadsShift | kOpen);
-    for (int i = 1; i < threads; ++i) wake(beds_[i]);
+    for (int i = 1; i < threads; ++i) wake(sleepers_[i]);
     work(0, threads);
 
     if (gate_.fetch_and(~kOpen) & kInside) {
@@ -69,28 +69,28 @@ class Pool {
     std::atomic<Index> next;
     Index end;
   };
-  struct alignas(64) Bed {
+  struct alignas(64) Sleeper {
     std::atomic<bool> asleep{false};
     std::mutex mutex;
-    std::condition_variable alarm;
+    std::condition_variable wakeup;
   };
 
-  int hire(int threads) {
+  int start_workers(int threads) {
     try {
-      for (; hired_ < threads; ++hired_) std::thread(&Pool::serve, this, hired_).detach();
+      for (; started_ < threads; ++started_) std::thread(&Pool::serve, this, started_).detach();
     } catch (const std::system_error&) {
-      return hired_;  // the system allows no more threads
+      return started_;  // the system allows no more threads
     }
     return threads;
   }
 
-  static void wake(Bed& bed) {
-    if (!bed.asleep.load()) return;
+  static void wake(Sleeper& sleeper) {
+    if (!sleeper.asleep.load()) return;
     {
-      const std::lock_guard lock(bed.mutex);
-      bed.asleep.store(false);
+      const std::lock_guard lock(sleeper.mutex);
+      sleeper.asleep.store(false);
     }
-    bed.alarm.notify_one();
+    sleeper.wakeup.notify_one();
   }
 
   void work(int worker, int threads) {
@@ -112,13 +112,13 @@ class Pool {
     };
     while (true) {
       // Long enough to stay awake through the Python code between two native calls.
-      const Clock::time_point bedtime = Clock::now() + 200us;
-      if (!spin(wanted, [&] { return Clock::now() > bedtime; })) {
-        Bed& bed = beds_[worker];
-        std::unique_lock lock(bed.mutex);
-        bed.asleep.store(true);
-        if (!wanted()) bed.alarm.wait(lock, [&] { return !bed.asleep.load(); });
-        bed.asleep.store(false);
+      const Clock::time_point deadline = Clock::now() + 200us;
+      if (!spin(wanted, [&] { return Clock::now() > deadline; })) {
+        Sleeper& sleeper = sleepers_[worker];
+        std::unique_lock lock(sleeper.mutex);
+        sleeper.asleep.store(true);
+        if (!wanted()) sleeper.wakeup.wait(lock, [&] { return !sleeper.asleep.load(); });
+        sleeper.asleep.store(false);
       } else if (!(gate & kOpen)) {
         last_job = gate >> kJobShift;
       } else if (gate_.compare_exchange_strong(gate, gate + 1)) {
@@ -146,10 +146,10 @@ class Pool {
   alignas(64) std::atomic<std::uint64_t> gate_{0};
   Tasks tasks_{};
   Share shares_[kMaxThreads];
-  Bed beds_[kMaxThreads];
+  Sleeper sleepers_[kMaxThreads];
   std::mutex in_use_;
   std::uint64_t job_ = 0;
-  int hired_ = 1;
+  int started_ = 1;
   Clock::duration time_lost_{};
   Clock::time_point last_loss_, alone_until_;
 };

@@ -1,16 +1,31 @@
 # The interface of every compiled module. It is internal: pyacrl's Python layer is the public one.
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, TypedDict
 
 _Array: TypeAlias = Any  # a contiguous NumPy array or torch tensor, on the module's device
-# adam, beta1, beta2, eps, max_grad_norm, steps, schedule
-_Optimizer: TypeAlias = tuple[bool, float, float, float, float, _Array, _Array]
+
+class _Parameter(TypedDict):  # a network that only acts needs `value` alone
+    value: _Array
+    gradient: _Array | None
+    first_moment: _Array | None
+    second_moment: _Array | None
+
+class _Layer(TypedDict):
+    weight: _Parameter
+    bias: _Parameter
+
+class _Tower(TypedDict):
+    hidden: Sequence[_Layer]
+    policy: _Layer | None
+    value: _Layer | None
+    log_std: _Parameter | None
 
 FAULTS: tuple[str, ...]
 FAULT_CAUSES: int
 REPORT: tuple[str, ...]
 
 def supported_instruction_sets() -> list[str]: ...
+def check_device(ordinal: int) -> str | None: ...
 def gae32(
     steps: int,
     envs: int,
@@ -44,8 +59,15 @@ def gae_if_ready(
     limit: int,
     /,
 ) -> tuple[_Array, _Array] | None: ...
+def rescale_observations(moments: _Array, scale: _Array, /) -> None: ...
+def rescale_rewards(moments: _Array, scale: _Array, /) -> None: ...
 def plan_step(
-    storage: Storage, optimizer: _Optimizer, kl_limit: float, measured: _Array, plan: _Array, /
+    storage: Storage,
+    optimizer: OptimizerSettings,
+    kl_limit: float,
+    measured: _Array,
+    plan: _Array,
+    /,
 ) -> None: ...
 
 class EnvType:
@@ -76,6 +98,7 @@ class Envs:
     def __init__(
         self,
         kind: EnvType,
+        *,
         keywords: Sequence[float],
         count: int,
         time_limit: int,
@@ -85,7 +108,6 @@ class Envs:
         elapsed: _Array,
         ended: _Array,
         fault: _Array,
-        /,
     ) -> None: ...
     def seed(self, seeds: _Array, mask: _Array | None, /) -> None: ...
     def reset(
@@ -104,27 +126,69 @@ class Envs:
         final_variables: _Array | None = None,
     ) -> bool: ...
 
+class Encoding:
+    def __init__(
+        self,
+        *,
+        dtype: str,
+        size: int,
+        classes: int,
+        start: int,
+        moments: _Array | None = None,
+        scale: _Array | None = None,
+        threads: int,
+        like: _Array,
+    ) -> None: ...
+    def encode(self, observations: _Array, features: _Array, /) -> None: ...
+
+class Network:
+    def __init__(
+        self,
+        encoding: Encoding,
+        *,
+        towers: Sequence[_Tower],
+        activation: Literal["tanh", "relu"],
+        tf32: bool,
+        threads: int,
+        action_scale: _Array | None = None,
+        action_offset: _Array | None = None,
+    ) -> None: ...
+    def refresh(self) -> None: ...
+    def forward(
+        self,
+        observations: _Array,
+        outputs: _Array | None,
+        values: _Array | None,
+        needed: _Array | None,
+        /,
+    ) -> None: ...
+
 class Storage:
     def __init__(
         self,
+        encoding: Encoding,
+        *,
         steps: int,
         envs: int,
-        classes: int,
-        start: int,
         action_choices: int,
         action_size: int,
         threads: int,
         arrays: dict[str, _Array],
-        /,
     ) -> None: ...
     def begin(self) -> None: ...
     def write(self, step: int, /, *fields: _Array | None) -> None: ...
     def audit(self, step: int, observations_only: bool, /) -> None: ...
-    def spoil_unsound(self, observations: _Array, values: _Array, /) -> None: ...
+    def invalidate_nonfinite(self, observations: _Array, values: _Array, /) -> None: ...
     def sample(self, step: int, outputs: _Array, log_stds: _Array | None, /) -> None: ...
-    def encode(self, observations: _Array, features: _Array, /) -> None: ...
-    def finish(self, gamma: float, gae_lambda: float, /) -> None: ...
-    def absorb_observations(self) -> None: ...
+    def act(self, network: Network, step: int, /) -> None: ...
+    def collect(
+        self, network: Network, envs: Envs, observations: _Array, final_observations: _Array, /
+    ) -> None: ...
+    def count_episodes(self, gamma: float, return_moments: _Array | None, /) -> None: ...
+    def compute_advantages(
+        self, gamma: float, gae_lambda: float, reward_scale: _Array | None, /
+    ) -> None: ...
+    def add_observations(self, moments: _Array, /) -> None: ...
     def shuffle(self, epoch: int, order: _Array, /) -> None: ...
     def gather(
         self,
@@ -143,22 +207,38 @@ class Storage:
         /,
     ) -> None: ...
 
-class Mlp:
+class OptimizerSettings:
     def __init__(
-        self, storage: Storage, towers: Sequence[tuple[Any, ...]], relu: bool, tf32: bool, /
-    ) -> None: ...
-    def refresh(self) -> None: ...
-    def forward(
         self,
-        observations: _Array,
-        outputs: _Array | None,
-        values: _Array | None,
-        needed: _Array | None,
-        /,
+        *,
+        adam: bool,
+        beta1: float,
+        beta2: float,
+        eps: float,
+        max_grad_norm: float,
+        steps: _Array,
+        schedule: _Array,
     ) -> None: ...
-    def act(self, step: int, /) -> None: ...
-    def collect(self, envs: Envs, observations: _Array, final_observations: _Array, /) -> None: ...
-    def update(self, optimizer: _Optimizer, rows: _Array | None, /, *settings: Any) -> None: ...
+
+class UpdateSettings:
+    def __init__(
+        self,
+        *,
+        epochs: int,
+        batch_size: int,
+        kl_limit: float,
+        use_ratio: bool,
+        normalize_advantage: bool,
+        clip_range_vf: float,
+        ent_coef: float,
+        vf_coef: float,
+    ) -> None: ...
+
+class Learner:
+    def __init__(self, network: Network, storage: Storage) -> None: ...
+    def update(
+        self, optimizer: OptimizerSettings, settings: UpdateSettings, rows: _Array | None, /
+    ) -> None: ...
     def iterate(
         self,
         envs: Envs,
@@ -166,7 +246,7 @@ class Mlp:
         final_observations: _Array,
         gamma: float,
         gae_lambda: float,
-        optimizer: _Optimizer,
-        settings: tuple[Any, ...],
+        optimizer: OptimizerSettings,
+        settings: UpdateSettings,
         /,
     ) -> None: ...

@@ -127,21 +127,21 @@ class RecurrentActor(TorchActor):
 
 
 class FusedActor:
-    def __init__(self, mlp: Any, log_std: torch.Tensor | None, buffer: RolloutBuffer) -> None:
-        self.mlp, self._log_std, self._buffer = mlp, log_std, buffer
+    def __init__(self, network: Any, log_std: torch.Tensor | None, buffer: RolloutBuffer) -> None:
+        self.network, self._log_std, self._buffer = network, log_std, buffer
 
     def prepare(self) -> None:
-        self.mlp.refresh()
+        self.network.refresh()
 
     def act(self, t: int) -> None:
-        self.mlp.act(t)
+        self._buffer.core.act(self.network, t)
 
     def outputs(
         self, observations: Array, memory: Memory | None = None
     ) -> tuple[Array, Array | None, None]:
         shape = (len(observations), self._buffer.action_layout.width)
         outputs = self._buffer.place.empty(shape, FLOAT32)
-        self.mlp.forward(observations, outputs, None, None)
+        self.network.forward(observations, outputs, None, None)
         return outputs, self._log_std, None
 
     def values(
@@ -151,7 +151,7 @@ class FusedActor:
         needed: Array | None = None,
         memory: Memory | None = None,
     ) -> None:
-        self.mlp.forward(observations, None, out, needed)
+        self.network.forward(observations, None, out, needed)
 
     def value_last(self, observations: Array) -> None:
         self.values(observations, self._buffer.last_values)

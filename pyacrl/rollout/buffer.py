@@ -138,9 +138,24 @@ class RolloutBuffer:
         self.valid[...] = True
         choices = self.place.cast(acted.components, np.dtype(np.int32), "the action's choices")
         constants = {"component_choices": choices} | self._mask_table
+        self.encoding = self.place.backend.Encoding(
+            dtype=observed.dtype.name,
+            size=observed.size,
+            classes=observed.choices,
+            start=observed.start,
+            moments=arrays.get("observation_moments"),
+            scale=arrays.get("observation_scale"),
+            threads=self._threads,
+            like=self.valid,
+        )
         self.core = self.place.backend.Storage(
-            *(self.n_steps, self.num_envs, observed.choices, observed.start),
-            *(acted.choices, acted.size, self._threads, arrays | constants),
+            self.encoding,
+            steps=self.n_steps,
+            envs=self.num_envs,
+            action_choices=acted.choices,
+            action_size=acted.size,
+            threads=self._threads,
+            arrays={k: x for k, x in arrays.items() if k not in _NORMALIZATION} | constants,
         )
 
     def _allocate(self, n_steps: int) -> dict[str, Array]:
@@ -286,7 +301,11 @@ class RolloutBuffer:
 
     def finish(self) -> None:
         """`compute_advantages` for a rollout written in place, leaving faults to `check`."""
-        self.core.finish(self.gamma, self.gae_lambda)
+        moments, scale = self.arrays.get("return_moments"), self.arrays.get("reward_scale")
+        self.core.count_episodes(self.gamma, moments)
+        if self.normalizes_rewards:
+            self.place.backend.rescale_rewards(moments, scale)
+        self.core.compute_advantages(self.gamma, self.gae_lambda, scale)
         self.position, self._is_finished = self.n_steps, True
         self._rows = None
 
@@ -339,7 +358,7 @@ class RolloutBuffer:
             wanted = ", ".join(map(str, ("batch", *layout.shape)))
             raise ValueError(f"observations must have shape ({wanted}), not {tuple(stored.shape)}")
         features = self.place.empty((len(stored), *layout.feature_shape), FLOAT32)
-        self.core.encode(stored, features)
+        self.encoding.encode(stored, features)
         return features
 
     def clear(self) -> None:
@@ -349,8 +368,13 @@ class RolloutBuffer:
         policy being updated sees the very inputs that it acted on.
         """
         if self._is_finished and self.normalizes_observations:
-            self.core.absorb_observations()
+            self.absorb_observations()
         self.discard()
+
+    def absorb_observations(self) -> None:
+        moments = self.arrays["observation_moments"]
+        self.core.add_observations(moments)
+        self.place.backend.rescale_observations(moments, self.arrays["observation_scale"])
 
     def discard(self) -> None:
         """`clear`, leaving the observation statistics as they are."""

@@ -46,8 +46,7 @@ def make_storage(model: Any, shape: tuple[int, int], threads: int) -> RolloutBuf
 
 def bind_actor(policy: Any, storage: RolloutBuffer) -> FusedActor:
     """For acting alone, so that any optimiser may train it. The policy must be a plain one."""
-    unused = {p: (torch.empty_like(p),) * 3 for p in policy.parameters()}
-    return _fuse(policy, unused, storage)
+    return _fuse(policy, dict.fromkeys(policy.parameters(), (None, None, None)), storage)
 
 
 class PolicyWatch:
@@ -99,17 +98,26 @@ class Learner:
             views[parameter] = gradient, state[first or second], state[second]
         self._counts = [optimizer.state[parameter]["step"].numpy() for parameter in parameters]
         self._steps, self._schedule = np.zeros(1), np.zeros(2)
-        self.mlp = _fuse(policy, views, storage).mlp
+        self._actor = _fuse(policy, views, storage)
+        self._backend = storage.place.backend
+        self.core = fusion.bind_learner(self._actor, storage)
 
-    def begin(self, max_grad_norm: float, clip_range: float) -> tuple[Any, ...]:
-        """The optimiser's settings as they are now, for the native `update`."""
+    def begin(self, max_grad_norm: float, clip_range: float) -> Any:
+        """The optimiser's settings as they are now, for `core.update`."""
         group = self._optimizer.param_groups[0]
         self._steps[0] = self._counts[0]
         self._schedule[:] = float(group["lr"]), clip_range
-        betas = group["betas"] if self._is_adam else (0.0, group["alpha"])
-        self.mlp.refresh()
-        numbers = map(float, (*betas, group["eps"], max_grad_norm))
-        return self._is_adam, *numbers, self._steps, self._schedule
+        beta1, beta2 = group["betas"] if self._is_adam else (0.0, group["alpha"])
+        self._actor.prepare()
+        return self._backend.OptimizerSettings(
+            adam=self._is_adam,
+            beta1=float(beta1),
+            beta2=float(beta2),
+            eps=float(group["eps"]),
+            max_grad_norm=float(max_grad_norm),
+            steps=self._steps,
+            schedule=self._schedule,
+        )
 
     def end(self, max_grad_norm: float) -> None:
         """Leaves what torch would: the step counts, and the last gradient after clipping."""

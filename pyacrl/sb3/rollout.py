@@ -96,7 +96,9 @@ class Rollout:
         native.observe()  # raises unless the envs are open and have been reset
         before = native.get_state()
         try:
-            actor.mlp.collect(native.core, observations, np.zeros_like(observations))
+            storage.core.collect(
+                actor.network, native.core, observations, np.zeros_like(observations)
+            )
             storage.finish()
             storage.check()
         except BaseException:  # such as Ctrl-C: the envs must stay where the model last saw them

@@ -39,14 +39,15 @@ def update(
     count = storage.n_steps * storage.num_envs
     optimizer = learner.begin(model.max_grad_norm, clip_range)
     # Given as one whole epoch, a minibatch is taken as it is.
-    one_step, step, epochs = settings._replace(epochs=1), learner.mlp.update, 0
+    one_step = storage.place.backend.UpdateSettings(**settings._replace(epochs=1)._asdict())
+    step, epochs = learner.core.update, 0
     try:
         while epochs < settings.epochs and not report[stopped]:
             epochs += 1
             order, before_epoch = np.random.permutation(count), report.copy()
             for begin in range(0, count, settings.batch_size):
                 before_minibatch = report.copy()
-                step(optimizer, order[begin : begin + settings.batch_size], *one_step)
+                step(optimizer, one_step, order[begin : begin + settings.batch_size])
                 if report[stopped]:
                     break
             storage.check()

@@ -158,7 +158,7 @@ class Engine:
         self._agent.buffer.finish()
 
     def _absorb_observations(self) -> None:
-        self._agent.buffer.core.absorb_observations()
+        self._agent.buffer.absorb_observations()
 
     def _update(self) -> None:
         agent, learner = self._agent, self._learner
@@ -170,7 +170,7 @@ class Engine:
         if learner is not self._last_to_act():
             learner.prepare()
         rows = agent.buffer.valid_rows()
-        learner.mlp.update(self.optimizer.native_settings, rows, *self._fused_update)
+        self._native_learner.update(self.optimizer.native_settings, self._fused_update, rows)
 
     def _last_to_act(self) -> Actor:
         """It alone holds the current weights in the kernels' layout."""
@@ -216,8 +216,12 @@ class Engine:
             actor = fused = self._fuse(agent.buffer)
             self._require_stock_update()
             fusion.require_plain_gradients(agent.policy)
-            self._fused_update = agent.fused_update()
-            learner = fused if agent.descends_actor else self._fuse(agent.buffer, with_actor=False)
+            self._fused_update = agent.buffer.place.backend.UpdateSettings(
+                **agent.fused_update()._asdict()
+            )
+            trained = fused if agent.descends_actor else self._fuse(agent.buffer, with_actor=False)
+            self._native_learner = fusion.bind_learner(trained, agent.buffer)
+            learner = trained
         except fusion.Unfusable as obstacle:
             if agent.config.engine == "fused":
                 raise ValueError(f"the fused engine cannot be used: {obstacle}") from None

@@ -105,7 +105,7 @@ def fuse(
 
 def fuse_parts(
     policy: Parts,
-    views: dict[torch.Tensor, tuple[torch.Tensor, ...]],
+    views: dict[torch.Tensor, Any],
     buffer: RolloutBuffer,
     tf32: bool = False,
     with_actor: bool = True,
@@ -114,12 +114,13 @@ def fuse_parts(
     """`views` has each parameter's weights, gradient and two moments. Those bound are removed."""
     activations = set[type]()
 
-    def take(parameter: Any, *shape: int) -> tuple[torch.Tensor, ...]:
+    def take(parameter: Any, *shape: int) -> dict[str, Any]:
         if type(parameter) is not nn.Parameter or parameter not in views:
             raise Unfusable("a layer has no bias, or shares or computes its weights")
         if parameter.shape != shape or not parameter.is_contiguous():
             raise Unfusable(f"a parameter of shape {tuple(parameter.shape)} does not fit its place")
-        return views.pop(parameter)
+        names = "value", "gradient", "first_moment", "second_moment"
+        return dict(zip(names, views.pop(parameter), strict=True))
 
     def layers(stack: nn.Module | None, inputs: int, outputs: int | None) -> tuple[list[Any], int]:
         """Linear layers, each followed by an activation unless it is the head of `outputs`."""
@@ -134,7 +135,9 @@ def fuse_parts(
                 activations.add(type(layer))
                 continue
             width = outputs if outputs and i == len(stack) - 1 else len(layer.weight)
-            found.append((take(layer.weight, width, inputs), take(layer.bias, width)))
+            found.append(
+                {"weight": take(layer.weight, width, inputs), "bias": take(layer.bias, width)}
+            )
             inputs = width
         return found, inputs
 
@@ -159,7 +162,22 @@ def fuse_parts(
     else:
         towers = [(actor, policy_head, None, log_std), (critic, None, value_head, None)]
     try:
-        mlp = buffer.place.backend.Mlp(buffer.core, towers, nn.ReLU in activations, tf32)
+        network = buffer.place.backend.Network(
+            buffer.encoding,
+            towers=[
+                dict(zip(("hidden", "policy", "value", "log_std"), t, strict=True)) for t in towers
+            ],
+            activation="relu" if nn.ReLU in activations else "tanh",
+            tf32=tf32,
+            threads=buffer._threads,
+        )
     except ValueError as error:
         raise Unfusable(str(error)) from None
-    return FusedActor(mlp, policy.log_std, buffer)
+    return FusedActor(network, policy.log_std, buffer)
+
+
+def bind_learner(actor: FusedActor, buffer: RolloutBuffer) -> Any:
+    try:
+        return buffer.place.backend.Learner(actor.network, buffer.core)
+    except ValueError as error:
+        raise Unfusable(str(error)) from None

@@ -54,13 +54,14 @@ class Optimizer:
         self._plan = buffer.place.zeros(6, FLOAT32)
         betas = (0.9, 0.999) if self._is_adam else (0.0, 0.99)
         max_norm = getattr(config, "max_grad_norm", None) or math.inf
-        self.native_settings = (
-            self._is_adam,
-            *betas,
-            self._eps,
-            max_norm,
-            self.steps,
-            self.schedule,
+        self.native_settings = buffer.place.backend.OptimizerSettings(
+            adam=self._is_adam,
+            beta1=betas[0],
+            beta2=betas[1],
+            eps=self._eps,
+            max_grad_norm=max_norm,
+            steps=self.steps,
+            schedule=self.schedule,
         )
 
     @property

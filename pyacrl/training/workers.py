@@ -74,7 +74,7 @@ class Worker(Engine):
                 torch._foreach_copy_([*self.optimizer.parameters], [*self._shared.parameters])
         elif self._is_one_call:
             assert isinstance(source, NativeSource)
-            self._learner.mlp.iterate(
+            self._native_learner.iterate(
                 *(source.envs.core, source.observations, source.final_observations),
                 *(buffer.gamma, buffer.gae_lambda),
                 *(self.optimizer.native_settings, self._fused_update),

@@ -359,9 +359,15 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
                 renderer.collect(int(i), to_numpy(self.state[i]), int(self._elapsed[i]))
 
     def _make_core(self, kind: EnvType, limit: int, threads: int) -> Any:
-        sizes = self.num_envs, max(limit, 0), threads
+        native_type, keywords = kind.dynamics(self.place)
         return self.place.backend.Envs(
-            *kind.dynamics(self.place), *sizes, *self._arrays().values(), self._fault
+            native_type,
+            keywords=keywords,
+            count=self.num_envs,
+            time_limit=max(limit, 0),
+            threads=threads,
+            fault=self._fault,
+            **self._arrays(),
         )
 
     def _parse_mask(self, mask: Any) -> Array:

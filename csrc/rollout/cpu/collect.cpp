@@ -1,0 +1,83 @@
+// Each thread takes a span of envs through the whole rollout, so that none waits for another.
+#include "rollout/collect.h"
+
+#include "net/cpu/network.h"
+#include "rollout/sampling.h"
+
+namespace pyacrl {
+namespace {
+
+Forward stored_values(const Rollout& rollout) {
+  return {rollout.observations, rollout.samples(), nullptr, rollout.values, nullptr};
+}
+
+template <class Body>
+void each_span(const Executor& executor, Index envs, double nanoseconds, const Body& body) {
+  const Index width = least(kSpan, round_up(ceil_div(envs, 2), 16));
+  run_tasks(executor, ceil_div(envs, width), nanoseconds, [&](Index i, int worker) {
+    body(i * width, int(least(width, envs - i * width)), worker);
+  });
+}
+
+void act_tile(CpuNetwork& network, const Rollout& rollout, int worker, Index first, int count) {
+  const HeadRows& head = network.tower(0).head();
+  const float* outputs = network.run_tower(worker, 0, rollout.observations, first, count);
+  for (int i = 0; i < count; i += kFloats)
+    sample_actions<Floats>(rollout, first + i, std::min(kFloats, count - i),
+                           {outputs + head.policy * kTileRows + i, kTileRows},
+                           {outputs + std::max(head.log_std, 0) * kTileRows + i, kTileRows});
+  if (head.value >= 0) std::copy_n(outputs + head.value * kTileRows, count, rollout.values + first);
+}
+
+void collect_span(const Executor& executor, CpuNetwork& network, const Rollout& rollout,
+                  const Envs& envs, int worker, Index first, int count) {
+  const Index bytes = rollout.encoding.bytes();
+  const Index steps_per_poll = 1 + Index(1e5 / network.forward_cost(kSpan));
+  for (Index t = 0, until_poll = 0; t < rollout.steps; ++t) {
+    if (until_poll-- == 0) {
+      if (executor.interrupted()) return;
+      until_poll = steps_per_poll;
+    }
+    const Index row = t * rollout.envs;
+    std::memcpy(rollout.observations_at(row + first),
+                static_cast<char*>(envs.observations) + first * bytes, count * bytes);
+    act_tile(network, rollout, worker, row + first, count);
+    const Step step = envs.exchange(rollout, t, envs.observations);
+    envs.batch.step_span(step, first, count);
+    if (!std::memchr(step.truncated + first, 1, count)) continue;
+    float* values = rollout.final_values + row;
+    network.forward_tile(worker,
+                         {envs.final_observations, rollout.envs, nullptr, values, step.truncated},
+                         first, count);
+    for (Index env = first; env < first + count; ++env)
+      if (step.truncated[env]) rollout.invalidate_nonfinite(envs.final_observations, env, values);
+  }
+}
+
+}  // namespace
+
+void act(const Executor& executor, Network& any, const Rollout& rollout, Index step) {
+  auto& network = static_cast<CpuNetwork&>(any);
+  network.reserve_workspaces(executor);
+  const Index row = step * rollout.envs;
+  each_span(executor, rollout.envs, network.forward_cost(rollout.envs),
+            [&](Index first, int count, int worker) {
+              act_tile(network, rollout, worker, row + first, count);
+              if (network.tower_count() > 1)
+                network.forward_tile(worker, stored_values(rollout), row + first, count);
+            });
+}
+
+void collect(const Executor& executor, Network& any, const Rollout& rollout, const Envs& envs) {
+  auto& network = static_cast<CpuNetwork&>(any);
+  network.reserve_workspaces(executor);
+  each_span(executor, rollout.envs, network.forward_cost(rollout.samples()),
+            [&](Index first, int count, int worker) {
+              collect_span(executor, network, rollout, envs, worker, first, count);
+            });
+  // A separate critic steers nothing, so it can wait and take full tiles.
+  if (network.tower_count() > 1) network.forward(executor, stored_values(rollout));
+  value_unstored(executor, network, rollout, envs.observations, rollout.last_values, nullptr);
+}
+
+}  // namespace pyacrl
