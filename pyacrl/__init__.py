@@ -5,6 +5,7 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pyacrl.algorithms import load
     from pyacrl.algorithms.a2c import A2C
     from pyacrl.algorithms.a3c import A3C
     from pyacrl.algorithms.npg import NPG
@@ -12,9 +13,7 @@ if TYPE_CHECKING:
     from pyacrl.algorithms.reinforce import REINFORCE
     from pyacrl.algorithms.trpo import TRPO
     from pyacrl.algorithms.vpg import VPG
-    from pyacrl.checkpoint.loading import load
     from pyacrl.envs import make_vec
-    from pyacrl.exporting import export_onnx
     from pyacrl.networks.mlp import MlpPolicy
     from pyacrl.returns import (
         gae,
@@ -25,6 +24,9 @@ if TYPE_CHECKING:
         total_return,
     )
     from pyacrl.rollout.buffer import RolloutBuffer
+    from pyacrl.runs.exporting import export_onnx
+    from pyacrl.training.agent import Agent
+    from pyacrl.training.metrics import Metrics
 
 __all__ = [
     "A2C",
@@ -34,6 +36,8 @@ __all__ = [
     "REINFORCE",
     "TRPO",
     "VPG",
+    "Agent",
+    "Metrics",
     "MlpPolicy",
     "RolloutBuffer",
     "export_onnx",
@@ -59,6 +63,8 @@ _HOMES = {
     "TRPO": "algorithms.trpo",
     "VPG": "algorithms.vpg",
     "PPO": "algorithms.ppo",
+    "Agent": "training.agent",
+    "Metrics": "training.metrics",
     "MlpPolicy": "networks.mlp",
     "RolloutBuffer": "rollout.buffer",
     "gae": "returns",
@@ -67,8 +73,8 @@ _HOMES = {
     "reward_to_go": "returns",
     "td_error": "returns",
     "total_return": "returns",
-    "export_onnx": "exporting",
-    "load": "checkpoint.loading",
+    "export_onnx": "runs.exporting",
+    "load": "algorithms",
     "make_vec": "envs",
 }
 

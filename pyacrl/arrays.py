@@ -1,8 +1,10 @@
 """Where native arrays live: NumPy arrays on the host, torch tensors on a CUDA device."""
 
+import abc
 import functools
 import os
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
@@ -38,51 +40,68 @@ def to_numpy(value: Any, name: str = "the array") -> np.ndarray[Any, Any]:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
+def library_of(array: Array) -> Any:
+    """NumPy or torch, for code that serves both."""
+    if isinstance(array, np.ndarray):
+        return np
+    import torch
+
+    return torch
+
+
+def require_fit(live: Mapping[str, Array], saved: Mapping[str, Array]) -> None:
+    for name in {**live, **saved}:
+        has, had = (
+            f"shape {tuple(each[name].shape)}" if name in each else "no place"
+            for each in (live, saved)
+        )
+        if has != had:
+            raise ValueError(f"{name} has {had} in the checkpoint, but {has} in this agent")
+
+
+def copy_arrays(live: Mapping[str, Array], saved: Mapping[str, Array]) -> None:
+    """Fills `live` in place, since kernels and graphs hold on to its arrays."""
+    require_fit(live, saved)
+    for name, array in live.items():
+        values = to_numpy(saved[name])
+        array[...] = array.new_tensor(values) if is_tensor(array) else values
+
+
 def _inexact(name: str, dtype: np.dtype[Any]) -> ValueError:
     wanted = "only 0 and 1" if dtype == BOOL else f"whole numbers that fit {dtype.name}"
     return ValueError(f"{name} must hold {wanted}")
 
 
-class Host:
-    """Host memory, and the interface that `Gpu` overrides."""
+class Place(abc.ABC):
+    """A memory that kernels work in."""
 
-    name = "cpu"
-    is_gpu = False
-    _array_type: type[np.ndarray[Any, Any]] | None = np.ndarray
+    name: str
+    is_gpu: bool
 
     @property
     def backend(self) -> native.Backend:
-        return native.cpu()
+        return native.cuda() if self.is_gpu else native.cpu()
 
-    def empty(self, shape: Shape | int, dtype: np.dtype[Any]) -> Array:
-        return np.empty(shape, dtype)
+    @abc.abstractmethod
+    def empty(self, shape: Shape | int, dtype: np.dtype[Any]) -> Array: ...
 
-    def zeros(self, shape: Shape | int, dtype: np.dtype[Any]) -> Array:
-        return np.zeros(shape, dtype)
+    @abc.abstractmethod
+    def zeros(self, shape: Shape | int, dtype: np.dtype[Any]) -> Array: ...
 
-    def memory(self) -> int:
-        return machine.host_memory()
+    @abc.abstractmethod
+    def memory(self) -> int: ...
+
+    @abc.abstractmethod
+    def cast(self, value: Any, dtype: np.dtype[Any], name: str) -> Array:
+        """`value` as a contiguous array here, copied only if it is not one. Integers stay exact."""
 
     def is_capturing(self) -> bool:
         return False
 
-    def cast(self, value: Any, dtype: np.dtype[Any], name: str) -> Array:
-        """`value` as a contiguous array here, copied only if it is not one. Integers stay exact."""
-        array = value if type(value) is np.ndarray else to_numpy(value, name)
-        if array.dtype == dtype:
-            flags = array.flags
-            return array if flags.c_contiguous and flags.aligned else array.copy()
-        with np.errstate(all="ignore"):  # an overflow becomes an infinity, which kernels refuse
-            converted = to_numpy(array, name).astype(dtype, order="C")
-        is_safe = dtype.kind == "f" or np.can_cast(array.dtype, dtype)
-        if not is_safe and not np.array_equal(converted, array):
-            raise _inexact(name, dtype)
-        return converted
-
     def convert(self, value: Any, dtype: np.dtype[Any], shape: Shape, name: str) -> Array:
         """`cast`, and a check of the shape. A last axis of length 1 may be present or absent."""
-        is_ready = type(value) is self._array_type and value.dtype is dtype and value.flags.carray
-        array = value if is_ready else self.cast(value, dtype, name)
+        is_ready = type(value) is np.ndarray and value.dtype is dtype and value.flags.carray
+        array = value if is_ready and not self.is_gpu else self.cast(value, dtype, name)
         found = array.shape
         if found != shape and (*found, 1) != shape and found != (*shape, 1):
             raise ValueError(f"{name} must have shape {shape}, not {tuple(found)}")
@@ -97,9 +116,33 @@ class Host:
             )
 
 
-class Gpu(Host):
+class Host(Place):
+    name, is_gpu = "cpu", False
+
+    def empty(self, shape: Shape | int, dtype: np.dtype[Any]) -> Array:
+        return np.empty(shape, dtype)
+
+    def zeros(self, shape: Shape | int, dtype: np.dtype[Any]) -> Array:
+        return np.zeros(shape, dtype)
+
+    def memory(self) -> int:
+        return machine.host_memory()
+
+    def cast(self, value: Any, dtype: np.dtype[Any], name: str) -> Array:
+        array = value if type(value) is np.ndarray else to_numpy(value, name)
+        if array.dtype == dtype:
+            flags = array.flags
+            return array if flags.c_contiguous and flags.aligned else array.copy()
+        with np.errstate(all="ignore"):  # an overflow becomes an infinity, which kernels refuse
+            converted = to_numpy(array, name).astype(dtype, order="C")
+        is_safe = dtype.kind == "f" or np.can_cast(array.dtype, dtype)
+        if not is_safe and not np.array_equal(converted, array):
+            raise _inexact(name, dtype)
+        return converted
+
+
+class Gpu(Place):
     is_gpu = True
-    _array_type = None
 
     def __init__(self, device: "torch.device") -> None:
         import torch
@@ -107,10 +150,6 @@ class Gpu(Host):
         self._torch = torch
         self.device = device
         self.name = str(device)
-
-    @property
-    def backend(self) -> native.Backend:
-        return native.cuda()
 
     def empty(self, shape: Shape | int, dtype: np.dtype[Any]) -> Array:
         return self._torch.empty(shape, dtype=torch_dtype(dtype), device=self.device)
@@ -168,7 +207,7 @@ def parse_device(device: "str | torch.device") -> "torch.device":
     return torch.empty(0, device=parsed).device
 
 
-def place_of(device: "str | torch.device") -> Host:
+def place_of(device: "str | torch.device") -> Place:
     if device == "cpu":  # without importing torch
         return HOST
     parsed = parse_device(device)

@@ -11,9 +11,10 @@ from gymnasium.vector import AutoresetMode, VectorWrapper
 from pyacrl import checks
 from pyacrl.arrays import Array, to_numpy
 from pyacrl.envs import make_vec
+from pyacrl.envs.batch import Vector
+from pyacrl.envs.hosted.infos import Info, split_info
+from pyacrl.envs.hosted.vector import autoreset_mode
 from pyacrl.envs.native.stock import native_settings
-from pyacrl.envs.opening import Vector, autoreset_mode
-from pyacrl.envs.per_env import Info, split_info
 
 _EPSILON = 1e-8
 _CLIP = 10.0

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pyacrl import checks, machine, native
-from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, HOST, Array, Gpu, Host, is_tensor, to_numpy
+from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, HOST, Array, Gpu, Place, is_tensor, to_numpy
 
 _THREADED_SIZE = 2**18  # below this, asking how many cores there are costs more than they save
 
@@ -187,7 +187,7 @@ def _has_kernels(tensor: Any) -> bool:
     return bool(tensor.is_cuda) and native.is_built("cuda")
 
 
-def _checked_outputs(out: Any, shape: tuple[int, ...], place: Host) -> tuple[Array, Array]:
+def _checked_outputs(out: Any, shape: tuple[int, ...], place: Place) -> tuple[Array, Array]:
     if not isinstance(out, tuple | list) or len(out) != 2:
         raise TypeError("out must be a pair of arrays: (advantages, returns)")
     for array in out:

@@ -1,6 +1,7 @@
 """How Gymnasium spaces are stored and shown to a network."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterator
@@ -10,9 +11,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from pyacrl.arrays import FLOAT32, HOST, INT64, Array, Host, Shape
+from pyacrl.arrays import FLOAT32, HOST, INT64, Array, Place, Shape, library_of, torch_dtype
 
 _MAX_WIDTH = 2**24 - 1  # indices up to here are exact in float32
+_LOWEST = float(np.finfo(np.float32).min)
 _INDEXED = (spaces.Discrete, spaces.MultiDiscrete)
 
 Space = spaces.Space[Any]
@@ -40,7 +42,7 @@ class Part:
         except (LookupError, TypeError):
             raise ValueError(f"{self.name} is missing") from None
 
-    def write(self, flat: Array, observations: Any, place: Host) -> None:
+    def write(self, flat: Array, observations: Any, place: Place) -> None:
         """Fills its columns of `flat`, which are zeros so far."""
         value, batch = self.find(observations), tuple(flat.shape[:-1])
         is_index = self.ranges and not (batch or self.shape) and isinstance(value, int | np.integer)
@@ -49,21 +51,24 @@ class Part:
             return
         shape = (*batch, *self.shape)
         if self.ranges:
-            starts, sizes = self._limits
             indices = HOST.convert(value, INT64, shape, self.name)
-            indices = indices.reshape(*batch, len(starts)) - starts
-            if ((indices < 0) | (indices >= sizes)).any():
+            hot = one_hot(indices.reshape(*batch, len(self.ranges)), *self.codes)
+            if np.count_nonzero(hot) < indices.size:
                 raise ValueError(f"{self.name} is outside {self.space}")
-            hot = np.zeros((*batch, self.end - self.begin), np.uint8)
-            np.put_along_axis(hot, indices + (sizes.cumsum() - sizes), 1, axis=-1)
             columns = place.cast(hot, hot.dtype, self.name)
         else:
             columns = place.convert(value, self.space.dtype, shape, self.name)
         flat[..., self.begin : self.end] = columns.reshape(*batch, self.end - self.begin)
 
     @functools.cached_property
-    def _limits(self) -> Array:
-        return np.array([(each.start, len(each)) for each in self.ranges]).T
+    def codes(self) -> Array:
+        """For `one_hot`."""
+        return np.array([(i, value) for i, each in enumerate(self.ranges) for value in each]).T
+
+
+def one_hot(indices: Array, elements: Array, values: Array) -> Array:
+    """Column k is true where element `elements[k]` of the last axis is `values[k]`."""
+    return (indices if indices.shape[-1] == 1 else indices[..., elements]) == values
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,7 @@ class Layout:
     components: tuple[int, ...] = ()  # the choices of each element of a MultiDiscrete action
     parts: tuple[Part, ...] = ()  # of an observation that is stored flattened
     is_binary: bool = False  # the network sees only 0 and 1, or each component chooses between them
+    spans: tuple[tuple[int, int], ...] = ()  # of each component's choices among them all
 
     @functools.cached_property
     def size(self) -> int:
@@ -91,7 +97,7 @@ class Layout:
     def feature_shape(self) -> Shape:
         return (self.choices,) if self.choices else self.shape
 
-    def stored(self, observations: Any, batch: Shape, place: Host = HOST) -> Array:
+    def stored(self, observations: Any, batch: Shape, place: Place = HOST) -> Array:
         """Observations as an env gives them, with leading axes `batch`, as one checked array."""
         shape = (*batch, *self.shape)
         if not self.parts:
@@ -126,7 +132,8 @@ def action_layout(space: Space) -> Layout:
     elif isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
         is_binary = isinstance(space, spaces.MultiBinary)
         sizes = tuple(np.broadcast_to(getattr(space, "nvec", 2), space.shape).ravel().tolist())
-        layout = Layout(space.shape, INT64, sum(sizes), components=sizes, is_binary=is_binary)
+        spans = tuple(itertools.pairwise([0, *itertools.accumulate(sizes)]))
+        layout = Layout(space.shape, INT64, sum(sizes), 0, sizes, (), is_binary, spans)
     else:
         raise TypeError(
             f"the action space must be a Box, Discrete, MultiDiscrete or MultiBinary, not {space!r}"
@@ -168,15 +175,43 @@ def split_features(space: Space, features: Array) -> Any:
     return build(space, ())
 
 
-def to_env_actions(actions: np.ndarray[Any, Any], space: Any) -> Array:
-    """A batch of a policy's actions as the env takes them: within a Box, or from `start`."""
-    actions = actions.reshape(len(actions), *space.shape)
-    if isinstance(space, spaces.Box):
-        nearest = actions if space.dtype.kind == "f" else np.rint(actions)
-        actions = np.minimum(np.maximum(nearest, space.low), space.high)
-    else:
-        actions = actions + np.asarray(getattr(space, "start", 0), np.int64)
-    return actions.astype(space.dtype, copy=False)
+class ActionDecoder:
+    """From a batch of a policy's actions to the env's: within a Box, or counted from `start`.
+
+    It takes NumPy arrays, or with a `device`, tensors there.
+    """
+
+    def __init__(self, space: Any, device: Any = None) -> None:
+        self._shape, self._dtype = space.shape, space.dtype
+        self._is_box, self._rounds = isinstance(space, spaces.Box), space.dtype.kind != "f"
+        wide = np.result_type(FLOAT32, space.dtype) if self._is_box else INT64
+        limits = (space.low, space.high) if self._is_box else (getattr(space, "start", 0),)
+        self._limits: list[Array] = [np.array(each, wide) for each in limits]
+        self._library: Any = np
+        if device is not None:
+            import torch
+
+            self._library, self._dtype = torch, torch_dtype(space.dtype)
+            self._limits = [torch.as_tensor(each, device=device) for each in self._limits]
+
+    def __call__(self, actions: Array) -> Array:
+        actions, library = actions.reshape(actions.shape[0], *self._shape), self._library
+        if self._is_box:
+            nearest = actions.round() if self._rounds else actions
+            actions = library.minimum(library.maximum(nearest, self._limits[0]), self._limits[1])
+        else:
+            actions = actions + self._limits[0]
+        return actions.astype(self._dtype, copy=False) if library is np else actions.to(self._dtype)
+
+
+def likeliest(logits: Array, allowed: Array | None, layout: Layout) -> Array:
+    """The greedy choice in each component of a batch of discrete actions, on NumPy or torch."""
+    library = library_of(logits)
+    if allowed is not None:  # an allowed action wins even with a logit of -inf
+        logits = library.where(allowed, logits.clip(min=_LOWEST), -math.inf)
+    if not layout.components:
+        return logits.argmax(-1)
+    return library.stack([logits[:, begin:end].argmax(-1) for begin, end in layout.spans], -1)
 
 
 def _leaves(space: Space, path: Path) -> Iterator[tuple[Path, Any]]:

@@ -54,7 +54,7 @@ def test_no_step_is_lost_among_racing_workers(normalize):
     assert heard == [(steps, threading.get_ident()) for steps in range(5, 10_001, 5)]
     if normalize:
         for name in ("observation_moments", "return_moments"):
-            assert agent.buffer.arrays[name][0] == 15_000
+            assert agent.buffer.normalizer.arrays[name][0] == 15_000
 
 
 @pytest.mark.parametrize("optimizer", ["rmsprop", "adam"])
@@ -64,14 +64,15 @@ def test_workers_in_turn_act_as_one_optimiser(env, optimizer, engine):
         env, num_workers=2, num_envs=3, optimizer=optimizer, ent_coef=0.1, seed=0, engine=engine
     ).learn(0)
     reference, start = ReferenceLearner(agent), flat_weights(agent.policy)
-    for worker in 3 * agent._engine.workers:
-        worker.iterate(0)
-        worker.buffer._is_finished = True
-        reference.update(worker.buffer.minibatches(encode=True), 7e-4, np.inf)
-        assert relative_error(worker.optimizer.gradient, reference.gradient) < 3e-4
+    for worker in 3 * agent.trainer.workers:
+        agent.trainer._thread.worker = worker
+        worker.iterate(0, lambda _: None)
+        del agent.trainer._thread.worker
+        reference.update(worker.learner.buffer.minibatches(encode=True), 7e-4, np.inf)
+        assert relative_error(worker.learner.optimizer.gradient, reference.gradient) < 3e-4
     moved = flat_weights(agent.policy) - start
     assert relative_error(moved, flat_weights(reference.policy) - start) < 1e-3
-    first, second = (worker.buffer.observations for worker in agent._engine.workers)
+    first, second = (worker.learner.buffer.observations for worker in agent.trainer.workers)
     assert not np.array_equal(first, second)
 
 
@@ -117,7 +118,7 @@ def test_workers_follow_a_module_that_changes_in_mid_run():
 
     def callback(_):
         agent.policy.critic.requires_grad_(False)
-        if all(worker.unfused_because for worker in agent._engine.workers):
+        if all(worker.learner.unfused_because for worker in agent.trainer.workers):
             frozen.append(copy.deepcopy(agent.policy))
         return len(frozen) < 20
 

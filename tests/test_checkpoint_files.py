@@ -96,7 +96,7 @@ def test_the_checkpoint_of_format_1_still_loads(engine):
     values = network("critic")[:, 0] / saved["statistics/reward_scale"]
     np.testing.assert_allclose(agent.value(observations), values, rtol=1e-4)
     moment = saved["optimizer/second_moment/log_std"]
-    assert agent.optimizer.native_views()[agent.policy.log_std][3].tolist() == moment.tolist()
+    assert agent.optimizer.state_dict()["second_moment/log_std"].tolist() == moment.tolist()
 
     assert (agent.num_timesteps, agent.metrics.episodes) == (512, 2)
     agent.learn(1)

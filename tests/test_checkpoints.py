@@ -147,8 +147,11 @@ def test_a3c_goes_on_from_its_shared_state_with_new_episodes(path, engine):
     assert torch.equal(weights(loaded), weights(agent))
     assert torch.equal(loaded.optimizer.second_moment, agent.optimizer.second_moment)
     loaded.learn(72)
-    assert loaded.optimizer.steps[0] == 2 and loaded.buffer.arrays["observation_moments"][0] == 144
-    old, new = (each._engine.workers[0].buffer.observations[0] for each in (agent, loaded))
+    assert (
+        loaded.optimizer.steps[0] == 2
+        and loaded.buffer.normalizer.arrays["observation_moments"][0] == 144
+    )
+    old, new = (each.trainer.workers[0].learner.buffer.observations[0] for each in (agent, loaded))
     assert not np.array_equal(old, new)
 
 

@@ -20,17 +20,17 @@ def short_episodes(device="cpu"):
 
 
 def counts(agent):
-    arrays = agent.buffer.arrays
+    arrays = agent.buffer.normalizer.arrays
     native = agent.optimizer.steps, arrays["observation_moments"], arrays["return_moments"]
-    return [agent.num_timesteps, agent._progress.tracker._episodes, *(float(x[0]) for x in native)]
+    return [agent.num_timesteps, agent._progress.episodes, *(float(x[0]) for x in native)]
 
 
 def start_counts_at(agent, count):
-    agent._progress.steps = agent._progress.tracker._episodes = count
+    agent._progress.steps = agent._progress.episodes = count
     agent.optimizer.steps[0] = count
     for name in ("observation_moments", "return_moments"):
-        if name in agent.buffer.arrays:
-            agent.buffer.arrays[name][0] = count
+        if name in agent.buffer.normalizer.arrays:
+            agent.buffer.normalizer.arrays[name][0] = count
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -92,7 +92,7 @@ def test_an_endless_episode_is_not_cut_and_keeps_its_length(device, limit):
         assert not envs.step(np.zeros((1, 1)))[3].any()
 
     agent = pyacrl.A2C(short_episodes(device), **SMALL | {"n_steps": 2}, device=device).learn(1)
-    agent.buffer.arrays["carries"][:, 1] = limit - 1
+    agent.buffer.carries[:, 1] = limit - 1
     assert agent.learn(1).metrics.episode_length == limit + 1
 
 
@@ -109,7 +109,7 @@ def test_env_streams_equal_numpy_s_across_that_many_draws_and_seeds(limit):
 def test_action_noise_depends_on_every_bit_of_its_key(engine, limit):
     def actions(key):
         agent = pyacrl.A2C(short_episodes(), **SMALL, engine=engine)
-        agent.buffer.arrays["key"][0] = key
+        agent.buffer.key[0] = key
         return agent.learn(1).buffer.actions
 
     assert np.array_equal(actions(limit), actions(limit))

@@ -54,7 +54,7 @@ class WaitsUnnoticed(Net):
 
 
 def graphs(agent):
-    return agent._engine.graphs
+    return agent.trainer.learner.graphs
 
 
 def with_and_without_graphs(make, steps, callback=None):

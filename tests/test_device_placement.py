@@ -1,5 +1,7 @@
 """The GPU code path on meta tensors, which hold no data: any read by the host raises."""
 
+import math
+
 import pytest
 import torch
 from scripted import CountingTensors
@@ -7,6 +9,7 @@ from scripted import CountingTensors
 import pyacrl
 from pyacrl import arrays, native
 from pyacrl.config import PPOConfig
+from pyacrl.envs.hosted.moves import MoveWatch
 from pyacrl.training import placement
 
 META = torch.device("meta")
@@ -40,6 +43,23 @@ def kernel_calls(monkeypatch):
     return calls
 
 
+class Report:
+    """Stands in for the one array that the host may read, and counts how often it does."""
+
+    reads = 0
+
+    def tolist(self):
+        self.reads += 1
+        return [math.inf] + [0.0] * (len(native.cpu().REPORT) - 1)
+
+
+def learn_once(agent):
+    agent.buffer.report = report = Report()
+    agent.trainer.collector.resume()
+    agent.trainer.iterate(0, lambda _: None)
+    return report.reads
+
+
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
@@ -58,9 +78,7 @@ def test_an_iteration_keeps_to_the_device_and_never_reads_it(
         cuda_graphs=False,
         **settings,
     )
-    with pytest.raises(NotImplementedError, match="meta tensor") as first_read:
-        agent.learn(1)
-    assert '["report"].tolist()' in str(first_read.traceback[-1].statement)
+    assert learn_once(agent) == 1
 
     called = {name for name, _ in kernel_calls}
     own = {"collect", "update"} if engine == "fused" else {"sample", "step", "gather", "plan_step"}
@@ -74,8 +92,7 @@ def test_an_iteration_keeps_to_the_device_and_never_reads_it(
 def test_masks_memory_and_tensor_envs_never_read_the_device(
     env, recurrent, kernel_calls, monkeypatch
 ):
-    if env == "tensors":  # construction alone looks at their first observations
-        monkeypatch.setattr("pyacrl.training.agent.probe", lambda *_: (False, "meta"))
+    monkeypatch.setattr(MoveWatch, "is_learning", False)  # it reads an env in its first steps
     agent = pyacrl.PPO(
         CountingTensors(4, META) if env == "tensors" else env,
         num_envs=4,
@@ -87,17 +104,13 @@ def test_masks_memory_and_tensor_envs_never_read_the_device(
         device="meta",
         cuda_graphs=False,
     )
-    with pytest.raises(NotImplementedError, match="meta tensor") as first_read:
-        agent.learn(1)
-    assert '["report"].tolist()' in str(first_read.traceback[-1].statement)
+    assert learn_once(agent) == 1
     given = [x for _, arguments in kernel_calls for x in arguments if "shape" in dir(x)]
     assert all(x.device == META and x.is_contiguous() for x in given)
 
 
-def test_a_card_gets_the_fused_engine_only_by_name(kernel_calls):
-    agent = pyacrl.PPO("CartPole-v1", device="meta", cuda_graphs=False)
-    assert "experimental" in agent.engine_reason
-    assert "Network" not in {name for name, _ in kernel_calls}
+def test_a_card_gets_the_fused_engine_unasked(kernel_calls):
+    assert pyacrl.PPO("CartPole-v1", device="meta", cuda_graphs=False).engine == "fused"
 
 
 @pytest.mark.parametrize(
@@ -113,7 +126,7 @@ def test_auto_weighs_the_work_of_each_step(weights, settings, device, monkeypatc
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(placement, "parse_device", torch.device)
     config = PPOConfig(threads=8, **settings)
-    assert placement.choose_device(config, weights, None)[0].type == device
+    assert placement.choose_device(config, torch.nn.Linear(weights, 1), "cpu")[0].type == device
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a card")

@@ -26,7 +26,6 @@ from torch import nn
 import pyacrl
 from pyacrl import cli
 from pyacrl.rollout.batch import Batch
-from pyacrl.rollout.buffer import STEP_FIELDS
 from pyacrl.runs.logs import read_curve
 from pyacrl.training import ranks
 
@@ -49,8 +48,7 @@ def pair(running_pairs, tmp_path):
 
 
 def state_of(agent):
-    names = "observation_moments", "observation_scale", "return_moments", "reward_scale"
-    arrays = [agent.buffer.arrays[name] for name in names if name in agent.buffer.arrays]
+    arrays = [*agent.buffer.normalizer.arrays.values()]
     optimizer = agent.optimizer
     arrays += optimizer.first_moment, optimizer.second_moment, optimizer.steps
     arrays += [*agent.policy.state_dict().values(), torch.tensor(agent.num_timesteps)]
@@ -58,8 +56,8 @@ def state_of(agent):
 
 
 def rollout_of(agent):
-    arrays = agent.buffer.arrays
-    names = [name for name in (*STEP_FIELDS, "last_values") if name in arrays]
+    arrays = agent.buffer._arrays
+    names = arrays.keys() - {"key", "carries", "report"}
     return {name: torch.as_tensor(arrays[name]).cpu().numpy().copy() for name in names}
 
 
@@ -77,7 +75,7 @@ def record_training(rank, algorithm, env, settings, iterations=4):
 
     class Recorder(getattr(pyacrl, algorithm)):
         def loss(self, batch):
-            if self.optimizer.weight:
+            if self.trainer.learner.joint.weight:
                 batches.append(copy.deepcopy(batch.to("cpu")))
             else:
                 batches.append(None)
@@ -87,7 +85,7 @@ def record_training(rank, algorithm, env, settings, iterations=4):
         found = {"batches": batches[:], "rollout": rollout_of(agent), "state": state_of(agent)}
         found |= {
             "weights": flat_weights(agent.policy),
-            "arrays": copy.deepcopy(agent.buffer.arrays),
+            "arrays": copy.deepcopy(agent.buffer.normalizer.arrays | {"key": agent.buffer.key}),
         }
         log.append(types.SimpleNamespace(metrics=metrics, **found))
         batches.clear()
@@ -239,13 +237,17 @@ def learn_cartpole(rank):
     settings = {"num_envs": 16, "n_steps": 64, "batch_size": 512, "n_epochs": 4, "threads": 1}
     agent = pyacrl.PPO("CartPole-v1", **settings, learning_rate=3e-3, verbose=rank == 0)
     agent.learn(16_000)
-    return agent.metrics.episode_return, type(agent._engine.actor).__name__, agent.engine_reason
+    return (
+        agent.metrics.episode_return,
+        agent.trainer.learner.network.core is not None,
+        agent.engine_reason,
+    )
 
 
 def test_two_ranks_learn_with_fused_rollouts(pair):
     """A random policy gets 22."""
     ours, theirs = pair(learn_cartpole)
-    assert ours == theirs and ours[0] > 40 and ours[1] == "FusedActor" and "2 ranks" in ours[2]
+    assert ours == theirs and ours[0] > 40 and ours[1] == True and "2 ranks" in ours[2]
 
 
 def stop_on_one_rank(rank, how, culprit):

@@ -90,20 +90,23 @@ def learn_and_recall_batches(agent):
     """One iteration, and the minibatches that its update drew."""
     buffer, config = agent.buffer, agent.config
     statistics = {
-        name: copy.deepcopy(x) for name, x in buffer.arrays.items() if "observation_" in name
+        name: copy.deepcopy(x)
+        for name, x in buffer.normalizer.arrays.items()
+        if "observation_" in name
     }
     agent.learn(1)
     statistics = {
-        name: (copy.deepcopy(buffer.arrays[name]), old) for name, old in statistics.items()
+        name: (copy.deepcopy(buffer.normalizer.arrays[name]), old)
+        for name, old in statistics.items()
     }
     for name, (_, during) in statistics.items():
-        buffer.arrays[name][:] = during
+        buffer.normalizer.arrays[name][:] = during
     buffer.rewind()
     epochs = range(getattr(config, "n_epochs", 1))
     size = getattr(config, "batch_size", None)
     batches = [batch for _ in epochs for batch in buffer.minibatches(size, encode=True)]
     for name, (after, _) in statistics.items():
-        buffer.arrays[name][:] = after
+        buffer.normalizer.arrays[name][:] = after
     return batches
 
 
@@ -223,7 +226,7 @@ def test_a_native_rollout_holds_what_the_module_and_the_envs_would_give(
         getattr(twin, name)[:] = to_numpy(getattr(envs, name))
     agent.learn(1)
 
-    stored = {name: to_numpy(array) for name, array in agent.buffer.arrays.items()}
+    stored = {name: to_numpy(array) for name, array in agent.buffer.experience().items()}
     policy = copy.deepcopy(agent.policy).cpu().double().requires_grad_(False)
 
     def run(observations):
@@ -247,7 +250,7 @@ def test_a_native_rollout_holds_what_the_module_and_the_envs_would_give(
             )
         if t < 11:
             np.testing.assert_allclose(stored["observations"][t + 1], observations, atol=1e-6)
-    np.testing.assert_allclose(stored["last_values"], run(observations)[1], atol=1e-5)
+    np.testing.assert_allclose(to_numpy(agent.buffer.last_values), run(observations)[1], atol=1e-5)
 
 
 def test_discrete_actions_are_drawn_with_their_probabilities(any_back_end, engine):

@@ -161,7 +161,7 @@ def test_native_episodes_of_any_length_fit(algorithm, any_back_end, engine):
         engine=engine,
     ).learn(1200)
     assert agent.metrics[:2] == (1200, 6) and agent.metrics.episode_length == 200
-    assert float(agent.buffer.arrays["observation_moments"][0]) == 1200
+    assert float(agent.buffer.normalizer.arrays["observation_moments"][0]) == 1200
 
 
 def test_an_endless_episode_is_an_error():

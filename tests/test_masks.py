@@ -89,7 +89,7 @@ def test_a_native_rollout_draws_within_gymnasiums_masks(any_back_end, engine):
     agent = PPO(
         "Taxi-v4", num_envs=37, learning_rate=0, device=any_back_end, engine=engine, **SMALL
     )
-    stored = {name: to_numpy(x) for name, x in agent.learn(1).buffer.arrays.items()}
+    stored = {name: to_numpy(x) for name, x in agent.learn(1).buffer._arrays.items()}
     taxi = gymnasium.make("Taxi-v4").unwrapped
     expected = np.array([taxi.action_mask(state) for state in stored["observations"].ravel()]) == 1
     np.testing.assert_array_equal(stored["action_masks"].reshape(-1, 6), expected)

@@ -157,7 +157,7 @@ def test_a_recurrent_rollout_and_its_gradient_match_whole_episodes_replayed(
     agent = A2C(envs, **SMALL | settings).learn(1)
     for env in envs.envs:
         env.steps.clear()
-    stored = {name: torch.as_tensor(x).cpu() for name, x in agent.learn(1).buffer.arrays.items()}
+    stored = {name: torch.as_tensor(x).cpu() for name, x in agent.learn(1).buffer._arrays.items()}
     policy, terms = copy.deepcopy(agent.policy).cpu().double(), []
     assert stored["truncated"].any() and stored["terminated"].any()
 

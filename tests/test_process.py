@@ -168,7 +168,7 @@ MISALIGNED = np.zeros(17, np.uint8)[1:].view(np.float32)
 )
 def test_the_extension_checks_its_own_arguments(method, arguments):
     buffer = RolloutBuffer(3, 2, Box(0, 1, (2,)), Discrete(3))
-    call = getattr(buffer.encoding if method == "encode" else buffer.core, method)
+    call = getattr(buffer.normalizer.encoding.core if method == "encode" else buffer.core, method)
     with pytest.raises((ValueError, TypeError, RuntimeError, BufferError)):
         call(*arguments)
 

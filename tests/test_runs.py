@@ -26,7 +26,7 @@ from pyacrl import machine
 from pyacrl.checkpoint import container
 from pyacrl.runs import curves, statistics, stopping, training
 from pyacrl.runs.logs import Log
-from pyacrl.training.engine import Engine
+from pyacrl.training.trainer import Trainer
 
 SMALL = "--n-steps 16 --num-envs 2 --hidden 8 --eval-episodes 3 --threads 1 --algo a2c"
 TRAIN = f"train CartPole-v1 {SMALL} --seed 4 --total-steps 1600"
@@ -124,8 +124,10 @@ def test_a_signal_that_also_ends_the_envs_processes_is_a_plain_stop(run, monkeyp
             child.terminate()
         signal.raise_signal(signal.SIGTERM)
 
-    iterate = Engine.iterate
-    monkeypatch.setattr(Engine, "iterate", lambda e, n: (n == 64 and end_all(), iterate(e, n))[1])
+    iterate = Trainer.iterate
+    monkeypatch.setattr(
+        Trainer, "iterate", lambda t, n, f: (n == 64 and end_all(), iterate(t, n, f))
+    )
     assert run(f"{TRAIN} --vectorization-mode async --out a")[0] == 143
     assert container.read("a/latest.safetensors")["progress"]["steps"] == 64
 

@@ -1,0 +1,34 @@
+"""The trainers, one short file each."""
+
+import importlib
+from typing import Any
+
+from torch import nn
+
+from pyacrl.envs.opening import EnvLike
+from pyacrl.files import PathLike
+from pyacrl.training.agent import Agent
+from pyacrl.training.saving import Checkpoint
+
+
+def agent_class(name: str) -> type[Agent[Any]]:
+    """For one of the names in `pyacrl.config.CONFIGS`."""
+    kind: type[Agent[Any]] = getattr(importlib.import_module(f"{__name__}.{name}"), name.upper())
+    return kind
+
+
+def load(
+    path: PathLike, env: EnvLike | None = None, *, policy: nn.Module | None = None, **changes: Any
+) -> Agent[Any]:
+    """The agent in a checkpoint, or a run folder's latest. Keywords change its settings.
+
+    `env` is needed where the env had no id, and `policy` where the module was your own.
+    """
+    saved = Checkpoint(path, changes.setdefault("distributed", True))
+    kind = agent_class(saved.algorithm)
+    if subclass := saved.tree["subclass"]:
+        raise TypeError(
+            f"{path} was saved by the class {subclass}: call {subclass}.load(), "
+            f"or {kind.__name__}.load() to do without what that class changes"
+        )
+    return kind.from_checkpoint(saved, env, policy=policy, **changes)

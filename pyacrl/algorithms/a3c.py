@@ -2,7 +2,7 @@
 
 from pyacrl.algorithms.a2c import A2C
 from pyacrl.config import A3CConfig
-from pyacrl.training.workers import AsyncEngine
+from pyacrl.training.asynchronous import AsyncTrainer
 
 
 class A3C(A2C):
@@ -15,4 +15,4 @@ class A3C(A2C):
 
     name = "a3c"
     config: A3CConfig
-    engine_class = AsyncEngine
+    trainer_class = AsyncTrainer

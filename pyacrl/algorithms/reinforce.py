@@ -3,10 +3,10 @@
 import math
 
 from pyacrl import losses
+from pyacrl.algorithms.weights import weigh_steps
 from pyacrl.config import REINFORCEConfig
 from pyacrl.rollout.batch import Batch
 from pyacrl.training.agent import Agent
-from pyacrl.training.episodes import EpisodeEngine, weigh_steps
 from pyacrl.training.fusion import FusedUpdate
 from pyacrl.training.optimizer import Loss
 
@@ -15,7 +15,6 @@ class REINFORCE(Agent[REINFORCEConfig]):
     """`REINFORCE(env, **settings)`, with the settings of `REINFORCEConfig`."""
 
     name = "reinforce"
-    engine_class = EpisodeEngine
     is_capturable = False
 
     def before_descent(self) -> dict[str, float]:

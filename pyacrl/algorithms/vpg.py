@@ -1,8 +1,8 @@
 """The vanilla policy gradient (Sutton et al., 2000): whole episodes, and a learned baseline."""
 
 from pyacrl.algorithms.a2c import A2C
+from pyacrl.algorithms.weights import weigh_steps
 from pyacrl.config import VPGConfig
-from pyacrl.training.episodes import EpisodeEngine, weigh_steps
 
 
 class VPG(A2C):
@@ -13,7 +13,6 @@ class VPG(A2C):
 
     name = "vpg"
     config: VPGConfig
-    engine_class = EpisodeEngine
     is_capturable = False
 
     def before_descent(self) -> dict[str, float]:

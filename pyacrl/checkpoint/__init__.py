@@ -1,1 +1,1 @@
-"""Saving an agent, and loading it to use or to go on training."""
+"""The file format: a tree of arrays and plain data."""

@@ -7,10 +7,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from pyacrl.runs.folder import BEST, LATEST, checkpoint_at
+from pyacrl.runs.folder import chosen_checkpoint
 
 if TYPE_CHECKING:
-    from pyacrl.checkpoint.loading import Checkpoint
+    from pyacrl.runs.saved import SavedAgent
 
 
 class Parser(argparse.ArgumentParser):
@@ -39,14 +39,11 @@ def add_playing(parser: Parser, episodes: int) -> None:
     parser.add_argument("--stochastic", action="store_true", help="sample the actions")
 
 
-def open_checkpoint(options: Any) -> "Checkpoint":
-    if options.best and options.run.is_file():
-        raise ValueError(f"--best picks from a run folder, and {options.run} is a file")
-    path = checkpoint_at(options.run, BEST if options.best else LATEST)
-    path.stat()  # a typo need not wait for torch
-    from pyacrl.checkpoint.loading import Checkpoint
+def open_checkpoint(options: Any) -> "SavedAgent":
+    path = chosen_checkpoint(options.run, options.best)  # a typo need not wait for torch
+    from pyacrl.runs.saved import SavedAgent
 
-    return Checkpoint(path)
+    return SavedAgent(path)
 
 
 def output_path(path: Path, suffixes: Collection[str]) -> Path:

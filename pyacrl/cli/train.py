@@ -16,9 +16,8 @@ from pyacrl.runs.stopping import Stop, Stopped
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from pyacrl import Agent, Metrics
     from pyacrl.runs.training import Run
-    from pyacrl.training.agent import Agent
-    from pyacrl.training.metrics import Metrics
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from pyacrl.arrays import BOOL, HOST, Array, Host, Shape
+from pyacrl.arrays import BOOL, HOST, Array, Place, Shape
 from pyacrl.envs.native.vector import NativeVectorEnv
 from pyacrl.spaces import Layout
 
@@ -42,7 +42,7 @@ def flat(mask: Any) -> Any:
     return mask
 
 
-def as_bools(masks: Any, actions: Layout, batch: Shape, place: Host = HOST) -> Array:
+def as_bools(masks: Any, actions: Layout, batch: Shape, place: Place = HOST) -> Array:
     """[*batch, choices], from one array or from each env's own mask. None allows everything."""
     if batch and (isinstance(masks, tuple | list) or getattr(masks, "dtype", None) == np.object_):
         everything = np.ones(actions.choices, bool)

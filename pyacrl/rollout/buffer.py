@@ -1,4 +1,4 @@
-"""Storage for one rollout, with its advantages, minibatches and running normalisation."""
+"""Storage for one rollout, with its advantages and minibatches."""
 
 import copy
 import math
@@ -13,6 +13,7 @@ from pyacrl import checks, machine, native
 from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, INT64, Array, Shape, is_tensor, place_of
 from pyacrl.returns import gae, require_no_truncation
 from pyacrl.rollout.batch import Batch
+from pyacrl.rollout.normalizer import Normalizer
 from pyacrl.spaces import Layout, action_layout, observation_layout
 
 if TYPE_CHECKING:
@@ -21,9 +22,7 @@ if TYPE_CHECKING:
 _SCALARS = ("rewards", "values", "log_probs", "final_values", "advantages", "returns")
 _FLAGS = ("terminated", "truncated", "valid")
 _OPTIONAL = ("action_masks", "episode_starts", "sequence_states")
-STEP_FIELDS = ("observations", "actions", *_SCALARS, *_FLAGS, *_OPTIONAL)
-_CARRIED = ("carries", "recurrent_state", "is_mid_episode")
-_NORMALIZATION = ("observation_moments", "observation_scale", "return_moments", "reward_scale")
+_STEP_FIELDS = ("observations", "actions", *_SCALARS, *_FLAGS, *_OPTIONAL)
 
 
 class RolloutBuffer:
@@ -49,6 +48,9 @@ class RolloutBuffer:
     action_masks: Array  # these three are None unless they were asked for
     episode_starts: Array
     sequence_states: Array
+    key: Array  # of this rollout's action noise and shuffles
+    carries: Array  # each env's return, length and discounted return so far
+    report: Array  # the kernels' totals for this rollout
 
     def __init__(
         self,
@@ -79,83 +81,64 @@ class RolloutBuffer:
             raise ValueError("action masks need discrete actions; set action_masks=False")
         self.state_size = checks.integer("state_size", state_size, 0)
         self.sequence_length = min(checks.integer("sequence_length", sequence_length), self.n_steps)
-        self.normalizes_observations = (
-            checks.flag("normalize_observations", normalize_observations) and not observed.is_binary
-        )
-        self.normalizes_rewards = checks.flag("normalize_rewards", normalize_rewards)
-        self.place = place_of(device)
+        self.place, self._threads = place_of(device), machine.thread_count(threads)
         self.position = 0
         self.has_gaps = False  # some step is not valid
+        self.first_step = 0  # for messages, where this buffer holds a part of a longer rollout
         self._epochs = self._rollouts = 0
         self._is_finished = False
         self._rows: Array | None = None
         self._mask_table: dict[str, Array] = {}
 
-        self._threads = machine.thread_count(threads)
-        self.first_step = 0  # for messages, where this buffer holds a part of a longer rollout
-
-        self._bind(self._allocate(self.n_steps))
+        arrays = self._allocate(self.n_steps)
+        self.normalizer = Normalizer(
+            *(observed, self.place, self._threads),
+            observations=checks.flag("normalize_observations", normalize_observations),
+            rewards=checks.flag("normalize_rewards", normalize_rewards),
+        )
+        self._bind(arrays)
         seed = secrets.randbits(63) if seed is None else checks.integer("seed", seed, 0, 2**63 - 1)
-        self.arrays["key"][0] = seed
-        if self.normalizes_observations:
-            self.arrays["observation_moments"][1 + observed.size :] = 1
-            self.arrays["observation_scale"][:] = 1
-        if self.normalizes_rewards:
-            self.arrays["reward_scale"][0] = 1
+        self.key[0] = seed
         self.core.begin()
 
     def resize(self, n_steps: int) -> None:
         """Swaps the steps for `n_steps` blank ones, in a new `core`. All running state stays."""
-        running = {name: x for name, x in self.arrays.items() if name not in STEP_FIELDS}
+        running = {name: x for name, x in self._arrays.items() if name not in _STEP_FIELDS}
         self._bind(self._allocate(n_steps) | running)
 
     def sibling(self, n_steps: int, seed: int, threads: int | None = None) -> "RolloutBuffer":
-        """A buffer for other steps of the same task. The two share their normalisation."""
-        twin = copy.copy(self)
-        twin._threads, twin._mask_table = threads or self._threads, {}
-        shared = {name: x for name, x in self.arrays.items() if name in _NORMALIZATION}
-        twin._bind(twin._allocate(n_steps) | shared)
-        twin.arrays["key"][0] = seed
-        twin.discard()
-        return twin
+        """A buffer for other steps of the same task. The two share their normaliser."""
+        other = copy.copy(self)
+        vars(other).update(_threads=threads or self._threads, _mask_table={}, _arrays={})
+        other.resize(n_steps)
+        other.key[0] = seed
+        other.discard()
+        return other
 
     def look_up_masks(self, table: Array, env_states: Array) -> None:
         """Makes a new `core`, which takes each mask from `table` by its env's state as it acts."""
         table = self.place.cast(table, BOOL, "action masks")
         self._mask_table = {"mask_table": table, "env_states": env_states}
-        self._bind(self.arrays)
+        self._bind(self._arrays)
 
-    def forget_episodes(self) -> None:
-        """Call when every env has been reset."""
-        for array in self.carried.values():
-            array[...] = 0
+    def experience(self) -> dict[str, Array]:
+        """The fields that collecting fills."""
+        names = [name for name in _STEP_FIELDS if name not in ("advantages", "returns")]
+        return {name: self._arrays[name] for name in names if name in self._arrays}
 
     def _bind(self, arrays: dict[str, Array]) -> None:
-        observed, acted = self.observation_layout, self.action_layout
-        self.arrays, self.n_steps = arrays, len(arrays["valid"])
-        for name in (*STEP_FIELDS, "last_values"):
-            setattr(self, name, arrays.get(name))
+        acted, self._arrays, self.n_steps = self.action_layout, arrays, len(arrays["valid"])
+        vars(self).update(dict.fromkeys(_OPTIONAL) | arrays)
         self.valid[...] = True
         choices = self.place.cast(acted.components, np.dtype(np.int32), "the action's choices")
-        constants = {"component_choices": choices} | self._mask_table
-        self.encoding = self.place.backend.Encoding(
-            dtype=observed.dtype.name,
-            size=observed.size,
-            classes=observed.choices,
-            start=observed.start,
-            moments=arrays.get("observation_moments"),
-            scale=arrays.get("observation_scale"),
-            threads=self._threads,
-            like=self.valid,
-        )
         self.core = self.place.backend.Storage(
-            self.encoding,
+            self.normalizer.encoding.core,
             steps=self.n_steps,
             envs=self.num_envs,
             action_choices=acted.choices,
             action_size=acted.size,
             threads=self._threads,
-            arrays={k: x for k, x in arrays.items() if k not in _NORMALIZATION} | constants,
+            arrays=arrays | {"component_choices": choices} | self._mask_table,
         )
 
     def _allocate(self, n_steps: int) -> dict[str, Array]:
@@ -177,23 +160,10 @@ class RolloutBuffer:
             states = (self.num_envs, self.state_size)
             plan["episode_starts"] = grid, BOOL
             plan["sequence_states"] = (math.ceil(n_steps / self.sequence_length), *states), FLOAT32
-            plan["recurrent_state"] = states, FLOAT32
-            plan["is_mid_episode"] = (self.num_envs,), BOOL
-        if self.normalizes_observations:
-            plan["observation_moments"] = (1 + 2 * observed.size,), FLOAT64
-            plan["observation_scale"] = (observed.size,), FLOAT64
-        if self.normalizes_rewards:
-            plan["return_moments"] = (3,), FLOAT64
-            plan["reward_scale"] = (1,), FLOAT32
         self.nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in plan.values())
         self.place.require_memory(self.nbytes, f"a rollout of {grid[0]:,} steps x {grid[1]:,} envs")
         checks.integer("n_steps x num_envs", math.prod(grid))
         return {name: self.place.zeros(shape, dtype) for name, (shape, dtype) in plan.items()}
-
-    @property
-    def carried(self) -> dict[str, Array]:
-        """What each env's episode takes from one rollout into the next."""
-        return {name: self.arrays[name] for name in _CARRIED if name in self.arrays}
 
     @property
     def full(self) -> bool:
@@ -210,7 +180,8 @@ class RolloutBuffer:
     @property
     def reward_scale(self) -> float:
         """What rewards are multiplied by before advantages are computed."""
-        return float(self.arrays["reward_scale"][0]) if self.normalizes_rewards else 1.0
+        scale = self.normalizer.reward_scale
+        return 1.0 if scale is None else float(scale[0])
 
     def add(
         self,
@@ -290,7 +261,8 @@ class RolloutBuffer:
 
     def _stop_at_gaps(self) -> None:
         """A step that ends its episode and pays its own value has no advantage to pass back."""
-        rewards = self.rewards * self.arrays.get("reward_scale", 1)
+        scale = self.normalizer.reward_scale
+        rewards = self.rewards if scale is None else self.rewards * scale
         gae(
             rewards * self.valid + self.values * ~self.valid,
             *(self.values, self.last_values, self.terminated | ~self.valid, self.truncated),
@@ -301,13 +273,14 @@ class RolloutBuffer:
 
     def finish(self) -> None:
         """`compute_advantages` for a rollout written in place, leaving faults to `check`."""
-        moments, scale = self.arrays.get("return_moments"), self.arrays.get("reward_scale")
-        self.core.count_episodes(self.gamma, moments)
-        if self.normalizes_rewards:
-            self.place.backend.rescale_rewards(moments, scale)
-        self.core.compute_advantages(self.gamma, self.gae_lambda, scale)
-        self.position, self._is_finished = self.n_steps, True
-        self._rows = None
+        self.normalizer.update_rewards(
+            lambda moments: self.core.count_episodes(self.gamma, moments)
+        )
+        self.core.compute_advantages(self.gamma, self.gae_lambda, self.normalizer.reward_scale)
+        self.mark_finished()
+
+    def mark_finished(self) -> None:
+        self.position, self._is_finished, self._rows = self.n_steps, True, None
 
     def rewind(self) -> None:
         """Makes the next epoch this rollout's first again."""
@@ -339,7 +312,7 @@ class RolloutBuffer:
         size = max(count, 1) if batch_size is None else checks.integer("batch_size", batch_size)
         epoch = self.next_epoch()
         epoch = epoch if size < count else -1
-        encode = encode or self.normalizes_observations
+        encode = encode or self.normalizer.observation_scale is not None
         rollout = self._rollouts
 
         def batches() -> Iterator[Batch]:
@@ -352,14 +325,7 @@ class RolloutBuffer:
 
     def encode(self, observations: Array) -> Array:
         """A batch of observations as a network sees them: float32, one-hot or normalised."""
-        layout = self.observation_layout
-        stored = self.place.cast(observations, layout.dtype, "observations")
-        if stored.ndim == 0 or stored.shape[1:] != layout.shape:
-            wanted = ", ".join(map(str, ("batch", *layout.shape)))
-            raise ValueError(f"observations must have shape ({wanted}), not {tuple(stored.shape)}")
-        features = self.place.empty((len(stored), *layout.feature_shape), FLOAT32)
-        self.encoding.encode(stored, features)
-        return features
+        return self.normalizer.encoding(observations)
 
     def clear(self) -> None:
         """Empties the buffer. A finished rollout's observations first join the running statistics.
@@ -367,14 +333,9 @@ class RolloutBuffer:
         So those statistics hold still from a rollout's first step to its last minibatch, and the
         policy being updated sees the very inputs that it acted on.
         """
-        if self._is_finished and self.normalizes_observations:
-            self.absorb_observations()
+        if self._is_finished:
+            self.normalizer.update_observations(self.core.add_observations)
         self.discard()
-
-    def absorb_observations(self) -> None:
-        moments = self.arrays["observation_moments"]
-        self.core.add_observations(moments)
-        self.place.backend.rescale_observations(moments, self.arrays["observation_scale"])
 
     def discard(self) -> None:
         """`clear`, leaving the observation statistics as they are."""
@@ -388,11 +349,10 @@ class RolloutBuffer:
 
     def check(self) -> None:
         """Raises for the first bad number that a kernel has flagged. On a GPU this waits for it."""
-        report = self.arrays["report"]
-        code = float(report[0])
+        code = float(self.report[0])
         if code == math.inf:
             return
-        report[0] = math.inf
+        self.report[0] = math.inf
         sample, field = native.decode_fault(code)
         if field == "gradient":
             raise ValueError("the gradient is not finite, so that step was not taken")
@@ -423,9 +383,9 @@ class RolloutBuffer:
         return batch
 
     def _observation_moments(self) -> Array:
-        if not self.normalizes_observations:
+        if (moments := self.normalizer.observation_moments) is None:
             raise AttributeError("this buffer does not normalise observations")
-        return self.arrays["observation_moments"][1:].reshape(2, *self.observation_layout.shape)
+        return moments[1:].reshape(2, *self.observation_layout.shape)
 
 
 def _layouts(observed: Any, acted: Any) -> tuple[Layout, Layout]:

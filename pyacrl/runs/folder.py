@@ -8,23 +8,17 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from pyacrl.files import PathLike
+from pyacrl.checkpoint.location import BEST, LATEST, checkpoint_at
 
 CONFIG, VERSIONS, METRICS, SCORE = "config.toml", "versions.json", "metrics.csv", "score.json"
-LATEST, BEST = "latest.safetensors", "best.safetensors"
 TENSORBOARD = "tensorboard"
 
 
-def checkpoint_at(path: PathLike, name: str = LATEST) -> Path:
-    """A file as it is, or a run folder's checkpoint."""
-    path = Path(path)
-    if not path.is_dir():
-        return path
-    if not (path / name).exists():
-        inside = min(path.glob(f"*/{name}"), default=None)
-        hint = f"; name one run in it, such as {inside.parent}" if inside else ""
-        raise FileNotFoundError(f"{path} holds no {name}{hint}")
-    return path / name
+def chosen_checkpoint(run: Path, best: bool) -> Path:
+    if best and run.is_file():
+        raise ValueError(f"--best picks from a run folder, and {run} is a file")
+    (path := checkpoint_at(run, BEST if best else LATEST)).stat()
+    return path
 
 
 def require_unused(folder: Path) -> None:

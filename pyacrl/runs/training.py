@@ -10,20 +10,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import pyacrl
 from pyacrl import extras
+from pyacrl.algorithms import agent_class
 from pyacrl.checkpoint import container
-from pyacrl.checkpoint.loading import Checkpoint
+from pyacrl.checkpoint.location import BEST, LATEST
 from pyacrl.files import write_atomically
-from pyacrl.runs.folder import BEST, CONFIG, LATEST, SCORE, VERSIONS
+from pyacrl.runs.folder import CONFIG, SCORE, VERSIONS
 from pyacrl.runs.job import Job
 from pyacrl.runs.logs import Log
 from pyacrl.runs.stopping import Stop
-from pyacrl.training import placement
 from pyacrl.training.agent import Agent
 from pyacrl.training.evaluation import Evaluation
-from pyacrl.training.loop import Loop
 from pyacrl.training.metrics import Metrics
+from pyacrl.training.saving import Checkpoint
 from pyacrl.versions import versions
 
 _SAVE_PERIOD = 30.0  # seconds between two writes of the latest checkpoint
@@ -35,13 +34,12 @@ def open_agent(job: Job, resumed: Path | None, trusts_env: bool) -> Agent[Any]:
     """A new agent, or the one that `resumed` holds, with whichever settings the job changes."""
     if job.tensorboard:
         extras.require("tensorboard", "tensorboard")
-    trainer: type[Agent[Any]] = getattr(pyacrl, job.algo.upper())
-    settings = dataclasses.asdict(job.settings)
+    kind, settings = agent_class(job.algo), dataclasses.asdict(job.settings)
     if resumed is None or not (resumed / LATEST).exists():
-        return trainer(job.env, **settings)
+        return kind(job.env, **settings)
     saved = Checkpoint(resumed)
     changes = {name: value for name, value in settings.items() if value != saved.settings[name]}
-    return saved.restore(trainer, job.env if trusts_env else None, None, changes)
+    return kind.from_checkpoint(saved, job.env if trusts_env else None, **changes)
 
 
 class Run:
@@ -109,12 +107,9 @@ class Run:
                 self._save_if_due(LATEST, _SAVE_PERIOD)
             return not stop.asked
 
-        # Not `learn`, which searches the module for changes after every callback.
-        loop = Loop(agent.config, agent._progress, None, watch, after_callback=lambda: None)
-        with placement.torch_settings(agent.config, agent.device):
-            agent._engine.run(loop)
-        if agent.num_timesteps < loop.goal and not stop.asked:  # another rank heard the signal
-            stop.asked = signal.SIGTERM
+        agent.learn(callback=watch)
+        if agent.num_timesteps < agent.config.total_steps and not stop.asked:
+            stop.asked = signal.SIGTERM  # another rank heard the signal
 
     def _record(self, metrics: Metrics) -> None:
         self._log.write(metrics)

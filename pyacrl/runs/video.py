@@ -13,8 +13,10 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 from pyacrl import extras
 from pyacrl.envs import NativeVectorEnv
-from pyacrl.envs.hosted.statistics import frozen_statistics
-from pyacrl.envs.opening import Vector, env_name, is_atari, make_one, open_envs
+from pyacrl.envs.batch import Vector
+from pyacrl.envs.hosted import statistics
+from pyacrl.envs.hosted.pools import is_atari, open_atari
+from pyacrl.envs.opening import make_one
 from pyacrl.files import write_atomically
 from pyacrl.training.agent import Agent
 from pyacrl.training.evaluation import Evaluation
@@ -45,7 +47,7 @@ class _Filmed(VectorWrapper):
         try:
             frames: Any = self.env.render()
         except Exception as error:  # graphics libraries raise kinds of their own
-            raise RuntimeError(f"{env_name(self.env)} failed to draw: {error}") from error
+            raise RuntimeError(f"the env failed to draw: {error}") from error
         return np.ascontiguousarray(frames[0])
 
 
@@ -60,30 +62,43 @@ def record(
     agent: Agent[Any], path: Path, episodes: int, max_steps: int, fps: float | None, **play: Any
 ) -> Evaluation:
     """Plays what `agent.evaluate(episodes, **play)` does, each cut at `max_steps`."""
-    for driver in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # pygame would look for real ones
-        os.environ.setdefault(driver, "dummy")
     film = _gif if path.suffix.lower() == ".gif" else _mp4
     filmed: type[_Filmed]
-    if is_atari(agent._env):
-        envs, filmed, own_fps = open_envs(agent._env, 1, 1, for_training=False), _FilmedAtari, 15
+    if is_atari(agent.env_source):
+        envs, filmed, own_fps = open_atari(str(agent.env_source), 1, 1, False), _FilmedAtari, 15
     else:
         envs, filmed = _drawable(agent), _Filmed
         own_fps = envs.metadata.get("render_fps", 30)
     with (
         contextlib.closing(envs),
-        frozen_statistics(envs, agent.envs),
+        statistics.frozen(envs, agent.trainer.batch.statistics()),
+        _without_devices(),
         film(path, fps or own_fps) as add,
     ):
         return agent.evaluate(episodes, filmed(envs, add, max_steps), **play)
 
 
+@contextlib.contextmanager
+def _without_devices() -> Iterator[None]:
+    """Or pygame would look for a real screen and speakers."""
+    unset = {"SDL_AUDIODRIVER", "SDL_VIDEODRIVER"} - os.environ.keys()
+    os.environ.update(dict.fromkeys(unset, "dummy"))
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]
+
+
 def _drawable(agent: Agent[Any]) -> Vector:
     if "rgb_array" not in agent.envs.metadata.get("render_modes", ()):
-        raise ValueError(f"{env_name(agent.envs)} cannot draw itself, so there is nothing to film")
+        raise ValueError(
+            f"{agent.trainer.batch.name} cannot draw itself, so there is nothing to film"
+        )
     if isinstance(agent.envs, NativeVectorEnv):
         extras.require("pygame", "video")
         return agent.envs.sibling(1, render_mode="rgb_array", device="cpu")
-    return SyncVectorEnv([lambda: make_one(str(agent._env), render_mode="rgb_array")])
+    return SyncVectorEnv([lambda: make_one(str(agent.env_source), render_mode="rgb_array")])
 
 
 @contextlib.contextmanager

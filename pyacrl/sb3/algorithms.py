@@ -9,7 +9,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import explained_variance
 
 from pyacrl.sb3.binding import Learner
-from pyacrl.sb3.engine import Engine
+from pyacrl.sb3.dispatch import Dispatcher
 from pyacrl.sb3.placement import Placed
 from pyacrl.sb3.rollout import Rollout
 from pyacrl.sb3.stock import inspect_class, is_stock
@@ -17,7 +17,7 @@ from pyacrl.sb3.update import update
 from pyacrl.training.fusion import FusedUpdate
 
 # Kept outside the models, since all that a model holds goes into its zip.
-_ENGINES: weakref.WeakKeyDictionary[Any, Engine] = weakref.WeakKeyDictionary()
+_DISPATCHERS: weakref.WeakKeyDictionary[Any, Dispatcher] = weakref.WeakKeyDictionary()
 
 
 class _Fused(OnPolicyAlgorithm):
@@ -26,44 +26,44 @@ class _Fused(OnPolicyAlgorithm):
     @property
     def fallbacks(self) -> dict[str, str]:
         """Which of "env", "rollout" and "update" did not run natively when last used, and why."""
-        return dict(self._engine.fallbacks)
+        return dict(self._dispatcher.fallbacks)
 
     def learn(self, *args: Any, **kwargs: Any) -> Self:
         """Takes the arguments of SB3's own `learn`."""
-        engine = self._engine
+        dispatcher = self._dispatcher
         inspect_class.cache_clear()
         # A user's own train() or dump_logs() may look at the envs between two rollouts.
-        engine.keeps_loan = is_stock(self, (PPO, A2C))
+        dispatcher.spans_rollouts = is_stock(self, (PPO, A2C))
         try:
             return super().learn(*args, **kwargs)
         finally:
-            engine.keeps_loan = False
-            engine.give_back()
+            dispatcher.spans_rollouts = False
+            dispatcher.return_state()
 
     def collect_rollouts(
         self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int
     ) -> bool:
-        engine, stock = self._engine, super().collect_rollouts
-        actor = None
+        dispatcher, stock = self._dispatcher, super().collect_rollouts
+        network = None
         if n_rollout_steps != rollout_buffer.buffer_size:
-            engine.note(self, "rollout", "n_steps is not the size of the rollout buffer")
+            dispatcher.note(self, "rollout", "n_steps is not the size of the rollout buffer")
         elif self._stands_in_for(stock, "collect_rollouts", "rollout"):
-            actor = engine.actor(self, rollout_buffer)
-        if actor is None or self._last_obs is None:
-            engine.give_back()
+            network = dispatcher.network(self, rollout_buffer)
+        if network is None or self._last_obs is None:
+            dispatcher.return_state()
             return stock(env, callback, rollout_buffer, n_rollout_steps)
         try:
-            return Rollout(self, engine, env, callback, rollout_buffer).collect(actor)
+            return Rollout(self, dispatcher, env, callback, rollout_buffer).collect(network)
         finally:
-            if not engine.keeps_loan:
-                engine.give_back()
+            if not dispatcher.spans_rollouts:
+                dispatcher.return_state()
 
     def train(self) -> None:
         stock = super().train
         is_known = self._stands_in_for(stock, "train", "update")
-        if not is_known or (learner := self._engine.learner(self)) is None:
+        if not is_known or (learner := self._dispatcher.learner(self)) is None:
             if not is_known:
-                self._engine.give_back()
+                self._dispatcher.return_state()
             return stock()
         self._update_learning_rate(self.policy.optimizer)
         self._train(learner)
@@ -80,15 +80,15 @@ class _Fused(OnPolicyAlgorithm):
         raise NotImplementedError
 
     @property
-    def _engine(self) -> Engine:
-        return _ENGINES.get(self) or _ENGINES.setdefault(self, Engine())
+    def _dispatcher(self) -> Dispatcher:
+        return _DISPATCHERS.get(self) or _DISPATCHERS.setdefault(self, Dispatcher())
 
     def _stands_in_for(self, inherited: Any, name: str, part: str) -> bool:
         """False if the method that ours replaces is a mix-in's or has been patched."""
         is_known = getattr(inherited, "__func__", None) is getattr(self._stock, name)
         if is_known and name not in inspect_class(self._stock)[1]:
             return True
-        self._engine.note(self, part, f"{name}() is replaced")
+        self._dispatcher.note(self, part, f"{name}() is replaced")
         return False
 
 
@@ -112,7 +112,7 @@ class PPO(_Fused, sb3.PPO, Placed):
             ent_coef=self.ent_coef,
             vf_coef=self.vf_coef,
         )
-        outcome = update(self, learner, self._engine.storage, settings, clip_range)
+        outcome = update(self, learner, self._dispatcher.storage, settings, clip_range)
         self._n_updates += outcome.epochs
         overall, last = outcome.overall, outcome.last_minibatch
         if outcome.was_stopped and self.verbose >= 1:
@@ -135,7 +135,7 @@ class A2C(_Fused, sb3.A2C, Placed):
     _stock = sb3.A2C
 
     def _train(self, learner: Learner) -> None:
-        storage = self._engine.storage
+        storage = self._dispatcher.storage
         settings = FusedUpdate(
             epochs=1,
             batch_size=storage.n_steps * storage.num_envs,

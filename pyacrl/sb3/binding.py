@@ -1,6 +1,5 @@
 """Binds the fused engine to SB3's own policy and optimiser, where it computes what they would."""
 
-import itertools
 import math
 from typing import Any
 
@@ -12,7 +11,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor, nn
 from torch.optim import optimizer as optimizer_internals
 
-from pyacrl.rollout.actors import FusedActor
+from pyacrl.networks import fused
 from pyacrl.rollout.buffer import RolloutBuffer
 from pyacrl.sb3 import buffer
 from pyacrl.sb3.stock import require_stock
@@ -44,35 +43,23 @@ def make_storage(model: Any, shape: tuple[int, int], threads: int) -> RolloutBuf
         raise Unfusable(str(error)) from None
 
 
-def bind_actor(policy: Any, storage: RolloutBuffer) -> FusedActor:
-    """For acting alone, so that any optimiser may train it. The policy must be a plain one."""
-    return _fuse(policy, dict.fromkeys(policy.parameters(), (None, None, None)), storage)
-
-
-class PolicyWatch:
-    """Notices a change that may make an actor stale, cheaply enough to ask after every callback."""
-
-    def __init__(self, policy: nn.Module) -> None:
-        modules, self._parameters = list(policy.modules()), list(policy.parameters())
-        self._members = [d.values() for m in modules for d in (m._modules, m._parameters)]
-        self._tables = [
-            table
-            for m in modules
-            for table in (vars(m), m._forward_hooks, m._forward_pre_hooks, m._backward_hooks)
-        ] + [m._backward_pre_hooks for m in modules]
-        self._kept, self._marks = modules, self._measure(policy)  # kept, so that ids stay theirs
-
-    def is_unchanged(self, policy: nn.Module) -> bool:
-        return self._measure(policy) == self._marks
-
-    def _measure(self, policy: nn.Module) -> list[Any]:
-        return [
-            *(policy, vars(policy).get("action_dist")),
-            *(fusion.has_global_hooks(), torch.is_autocast_enabled("cpu")),
-            *map(id, itertools.chain.from_iterable(self._members)),
-            *map(len, self._tables),
-            *map(Tensor.data_ptr, self._parameters),
-        ]
+def bind_network(policy: Any, storage: RolloutBuffer, trained: Any = None) -> Any:
+    """The native network of a plain policy. `trained` has each parameter's gradient and moments."""
+    bodies = policy.mlp_extractor.policy_net, policy.mlp_extractor.value_net
+    if any(type(body) is not nn.Sequential for body in bodies):
+        raise Unfusable("its hidden layers are not in a Sequential")
+    parts = fused.Parts(
+        nn.Sequential(),
+        nn.Sequential(*bodies[0], policy.action_net),
+        nn.Sequential(*bodies[1], policy.value_net),
+        getattr(policy, "log_std", None),
+    )
+    slots = {p: fused.slot(p, *(trained[p] if trained else ())) for p in policy.parameters()}
+    encoding = storage.normalizer.encoding
+    network, unused = fused.fuse(parts, slots, encoding, storage.action_layout, encoding.threads)
+    if unused:
+        raise Unfusable("the policy has parameters of its own")
+    return network
 
 
 class Learner:
@@ -81,7 +68,7 @@ class Learner:
     def __init__(self, policy: Any, storage: RolloutBuffer) -> None:
         self._optimizer = optimizer = policy.optimizer
         self._parameters = parameters = list(policy.parameters())
-        fusion.require_plain_gradients(policy)
+        fused.require_plain_gradients(policy)
         _require_plain_optimizer(optimizer, parameters)
 
         sizes = [parameter.numel() for parameter in parameters]
@@ -98,9 +85,9 @@ class Learner:
             views[parameter] = gradient, state[first or second], state[second]
         self._counts = [optimizer.state[parameter]["step"].numpy() for parameter in parameters]
         self._steps, self._schedule = np.zeros(1), np.zeros(2)
-        self._actor = _fuse(policy, views, storage)
+        self._network = bind_network(policy, storage, views)
         self._backend = storage.place.backend
-        self.core = fusion.bind_learner(self._actor, storage)
+        self.core = fusion.bind_learner(self._network, storage)
 
     def begin(self, max_grad_norm: float, clip_range: float) -> Any:
         """The optimiser's settings as they are now, for `core.update`."""
@@ -108,7 +95,7 @@ class Learner:
         self._steps[0] = self._counts[0]
         self._schedule[:] = float(group["lr"]), clip_range
         beta1, beta2 = group["betas"] if self._is_adam else (0.0, group["alpha"])
-        self._actor.prepare()
+        self._network.refresh()
         return self._backend.OptimizerSettings(
             adam=self._is_adam,
             beta1=float(beta1),
@@ -130,9 +117,9 @@ class Learner:
 
 
 def learner_marks(policy: Any) -> list[Any]:
-    """Changes whenever a Learner may have gone stale."""
+    """Changes whenever the optimiser is no longer the one that a Learner was bound to."""
     optimizer = policy.optimizer
-    marks = [optimizer, _has_hooks(optimizer), *fusion.fingerprint(policy)]
+    marks = [optimizer, _has_hooks(optimizer)]
     for group in optimizer.param_groups:
         marks += (*map(group.get, _OPTIONS), *map(id, group["params"]))
     for state in optimizer.state.values():
@@ -182,24 +169,7 @@ def require_plain_policy(policy: Any) -> None:
         raise Unfusable("the observations are images")
     if torch.is_autocast_enabled("cpu"):
         raise Unfusable("autocast is on")
-    fusion.require_plain_modules(policy)
+    fused.require_plain_modules(policy)
     for name, parameter in policy.named_parameters():
         if parameter.dtype != torch.float32 or not parameter.is_cpu:
             raise Unfusable(f"{name} is {parameter.dtype} on {parameter.device}")
-
-
-def _fuse(policy: Any, views: dict[Any, Any], storage: RolloutBuffer) -> FusedActor:
-    bodies = policy.mlp_extractor.policy_net, policy.mlp_extractor.value_net
-    if any(type(body) is not nn.Sequential for body in bodies):
-        raise Unfusable("its hidden layers are not in a Sequential")
-    parts = fusion.Parts(
-        nn.Sequential(),
-        nn.Sequential(*bodies[0], policy.action_net),
-        nn.Sequential(*bodies[1], policy.value_net),
-        getattr(policy, "log_std", None),
-    )
-    unbound = {parameter: (parameter.detach(), *rest) for parameter, rest in views.items()}
-    actor = fusion.fuse_parts(parts, unbound, storage)
-    if unbound:
-        raise Unfusable("the policy has parameters of its own")
-    return actor

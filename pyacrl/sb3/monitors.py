@@ -8,7 +8,7 @@ import gymnasium
 from stable_baselines3.common.monitor import Monitor
 
 from pyacrl.arrays import Array
-from pyacrl.envs.per_env import Info
+from pyacrl.envs.hosted.infos import Info
 
 AnyMonitor = Monitor[Any, Any]
 

@@ -8,7 +8,7 @@ from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from pyacrl.sb3.engine import Engine, logger, thread_count
+from pyacrl.sb3.dispatch import Dispatcher, logger, thread_count
 
 _CORE_FLOPS, _CARD_FLOPS = 1e11, 1e13
 _ROWS_PER_THREAD = 128  # of a minibatch, below which another thread gains little
@@ -62,7 +62,7 @@ class Placed(OnPolicyAlgorithm):
         with torch.random.fork_rng(devices=[]):  # a trial, which must not change the real weights
             self.device = torch.device("cpu")
             super()._setup_model()
-        if obstacle := Engine().obstacle(self):
+        if obstacle := Dispatcher().obstacle(self):
             return obstacle
         samples, epochs = self.n_steps * self.n_envs, getattr(self, "n_epochs", 1)
         batch = min(getattr(self, "batch_size", None) or samples, samples)

@@ -9,24 +9,25 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import obs_as_tensor
 
 from pyacrl.arrays import Array
-from pyacrl.envs.per_env import Info
-from pyacrl.rollout.actors import FusedActor
+from pyacrl.envs.hosted.infos import Info
 from pyacrl.sb3.buffer import fill_advantages, store
 from pyacrl.sb3.callbacks import idle_steps, is_foreseeable, skip_steps
-from pyacrl.sb3.engine import Engine
+from pyacrl.sb3.dispatch import Dispatcher
 from pyacrl.sb3.monitors import record_rollout
 from pyacrl.sb3.vec_env import VecEnv
 
-_SHORTEST_LOAN = 3  # steps; lending an env costs about as much as two of its steps in Python
+_FEWEST_STEPS = 3  # steps; lending an env costs about as much as two of its steps in Python
 
 
 class Rollout:
     """Steps that no callback looks at run on native envs, and a rollout of them in one call."""
 
-    def __init__(self, model: Any, engine: Engine, env: Any, callback: Any, buffer: Any) -> None:
-        self._model, self._engine, self._env = model, engine, env
+    def __init__(
+        self, model: Any, dispatcher: Dispatcher, env: Any, callback: Any, buffer: Any
+    ) -> None:
+        self._model, self._dispatcher, self._env = model, dispatcher, env
         self._callback, self._buffer = callback, buffer
-        self._actor: FusedActor | None = None
+        self._network: Any = None
         self._locals: Info = {
             "self": model,
             "env": env,
@@ -37,10 +38,15 @@ class Rollout:
         space = model.action_space
         self._bounds = (space.low, space.high) if isinstance(space, spaces.Box) else None
 
-    def collect(self, actor: FusedActor) -> bool:
+    def collect(self, network: Any) -> bool:
         """False if a callback stopped training."""
-        model, engine, callback, buffer = self._model, self._engine, self._callback, self._buffer
-        self._adopt(actor)
+        model, dispatcher, callback, buffer = (
+            self._model,
+            self._dispatcher,
+            self._callback,
+            self._buffer,
+        )
+        self._adopt(network)
         buffer.reset()
         if is_watched := not is_foreseeable(callback):
             model.policy.set_training_mode(False)  # slow, and the fused layers have no modes
@@ -54,16 +60,16 @@ class Rollout:
         while not buffer.full:
             if may_skip and not is_watched and (idle := idle_steps(callback)):
                 steps = min(idle, buffer.buffer_size - buffer.pos)
-                self._take_idle_steps(steps, idle if engine.keeps_loan else steps)
+                self._take_idle_steps(steps, idle if dispatcher.spans_rollouts else steps)
                 skip_steps(callback, steps)
                 took_idle_steps = True
             else:
-                engine.give_back()
+                dispatcher.return_state()
                 if not self._step(self._env, is_watched=True):
                     return False
 
         if not took_idle_steps:
-            engine.note_python_env(model, self._env, "your code may look at it at any step")
+            dispatcher.note_python_env(model, self._env, "your code may look at it at any step")
         values = self._values(model._last_obs)
         fill_advantages(buffer, values, model._last_episode_starts)
         self._locals |= {"n_steps": buffer.pos, "values": torch.from_numpy(values)}
@@ -72,15 +78,21 @@ class Rollout:
         return True
 
     def _take_idle_steps(self, steps: int, horizon: int) -> None:
-        env, engine = self._env, self._engine
-        is_lent = engine.twin is not None and engine.twin.is_lent
-        is_worthwhile = is_lent or horizon >= _SHORTEST_LOAN
-        native, wrapper = engine.native_envs(self._model, env) if is_worthwhile else (None, None)
+        env, dispatcher = self._env, self._dispatcher
+        is_lent = dispatcher.stand_in is not None and dispatcher.stand_in.is_lent
+        is_worthwhile = is_lent or horizon >= _FEWEST_STEPS
+        native, wrapper = (
+            dispatcher.native_envs(self._model, env) if is_worthwhile else (None, None)
+        )
         if wrapper is not None:
             inner, wrapper.venv = wrapper.venv, native
         elif native is not None:
-            if steps == self._buffer.buffer_size and self._actor and native.render_mode != "human":
-                return self._take_all_steps(self._actor, native)
+            if (
+                steps == self._buffer.buffer_size
+                and self._network
+                and native.render_mode != "human"
+            ):
+                return self._take_all_steps(self._network, native)
             env = native
         try:
             for _ in range(steps):
@@ -89,16 +101,14 @@ class Rollout:
             if wrapper is not None:
                 wrapper.venv = inner
 
-    def _take_all_steps(self, actor: FusedActor, envs: VecEnv) -> None:
-        model, buffer, storage = self._model, self._buffer, self._engine.storage
+    def _take_all_steps(self, network: Any, envs: VecEnv) -> None:
+        model, buffer, storage = self._model, self._buffer, self._dispatcher.storage
         observations = storage.as_row("observations", model._last_obs).copy()
         native = envs.vector_env
         native.observe()  # raises unless the envs are open and have been reset
         before = native.get_state()
         try:
-            storage.core.collect(
-                actor.network, native.core, observations, np.zeros_like(observations)
-            )
+            storage.core.collect(network, native.core, observations, np.zeros_like(observations))
             storage.finish()
             storage.check()
         except BaseException:  # such as Ctrl-C: the envs must stay where the model last saw them
@@ -168,32 +178,32 @@ class Rollout:
 
     def _rebind(self) -> None:
         """After a callback, which may have changed the weights or added a hook."""
-        model, engine = self._model, self._engine
-        if self._actor is not None and engine.is_current(model):
-            self._actor.prepare()
+        model, dispatcher = self._model, self._dispatcher
+        if self._network is not None and dispatcher.is_current(model):
+            self._network.refresh()
         else:
-            self._adopt(engine.actor(model, self._buffer))
+            self._adopt(dispatcher.network(model, self._buffer))
 
-    def _adopt(self, actor: FusedActor | None) -> None:
-        self._actor = actor
-        if actor is None:  # torch acts for the rest of this rollout
+    def _adopt(self, network: Any) -> None:
+        self._network = network
+        if network is None:  # torch acts for the rest of this rollout
             self._model.policy.set_training_mode(False)
             return
-        storage = self._engine.storage
+        storage = self._dispatcher.storage
         storage.discard()
         # Noise starts from torch's global stream, so the seeds that govern SB3 govern it too.
-        storage.arrays["key"][0] = int(torch.empty((), dtype=torch.int64).random_())
+        storage.key[0] = int(torch.empty((), dtype=torch.int64).random_())
         storage.rewards[:] = storage.truncated[:] = 0  # audited at each step, but kept by SB3
 
     def _act(self, t: int, observations: Array) -> tuple[Array, Array, Array]:
         """Actions, [N, 1] values and log-probabilities."""
-        if self._actor is None:
+        if self._network is None:
             with torch.no_grad():
                 outputs = self._model.policy(obs_as_tensor(observations, self._model.device))
             return tuple(output.cpu().numpy() for output in outputs)
-        storage = self._engine.storage
+        storage = self._dispatcher.storage
         storage.core.write(t, storage.as_row("observations", observations))
-        self._actor.act(t)
+        storage.core.act(self._network, t)
         storage.core.audit(t, False)  # no env is sent the answer to a NaN
         storage.check()
         return (
@@ -203,11 +213,11 @@ class Rollout:
         )
 
     def _values(self, observations: Array) -> Array:
-        if self._actor is None:
+        if self._network is None:
             with torch.no_grad():
                 tensor = obs_as_tensor(observations, self._model.device)
                 return self._model.policy.predict_values(tensor).cpu().numpy()
         values = np.empty((len(observations), 1), np.float32)
-        dtype = self._engine.storage.observation_layout.dtype
-        self._actor.values(np.ascontiguousarray(observations, dtype), values)
+        dtype = self._dispatcher.storage.observation_layout.dtype
+        self._network.forward(np.ascontiguousarray(observations, dtype), None, values, None)
         return values

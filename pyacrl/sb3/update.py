@@ -35,7 +35,7 @@ def update(
 ) -> Outcome:
     _load(model.rollout_buffer, storage)
     fields = list(native.cpu().REPORT)
-    report, stopped = storage.arrays["report"], fields.index("stopped")
+    report, stopped = storage.report, fields.index("stopped")
     count = storage.n_steps * storage.num_envs
     optimizer = learner.begin(model.max_grad_norm, clip_range)
     # Given as one whole epoch, a minibatch is taken as it is.

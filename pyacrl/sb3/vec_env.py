@@ -16,10 +16,10 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 from pyacrl import checks
 from pyacrl.arrays import Array
 from pyacrl.envs import make_vec
+from pyacrl.envs.hosted.infos import split_info
 from pyacrl.envs.native import attributes
 from pyacrl.envs.native.catalog import env_type
 from pyacrl.envs.native.stock import native_settings
-from pyacrl.envs.per_env import split_info
 from pyacrl.envs.tables.table import Table
 from pyacrl.sb3.monitors import AnyMonitor, new_monitor, record_step
 

@@ -3,20 +3,19 @@
 import logging
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
-from pyacrl.training.fusion import has_global_hooks, has_hooks
-
-if TYPE_CHECKING:
-    from pyacrl.training.agent import Agent
+from pyacrl.config import Config
+from pyacrl.networks import watch
+from pyacrl.rollout.collector import Work
 
 _MAX_ROUNDS = 4096  # env steps or minibatches; capturing more takes minutes and gigabytes
 _WAITS = "called a synchronizing"  # how torch's warning starts
 
-Work = Callable[[], None]
+Say = Callable[[str, int], None]  # a message and its logging level
 
 
 class Graphs:
@@ -26,16 +25,18 @@ class Graphs:
     captured, and when anything else changes it the work is rehearsed and captured anew.
     """
 
-    def __init__(self, agent: "Agent[Any]") -> None:
-        self._agent = agent
-        self._is_on = agent.buffer.place.is_gpu and agent.config.cuda_graphs
-        self._stream = torch.cuda.Stream(agent.device) if self._is_on else None
+    def __init__(
+        self, card: torch.device | None, config: Config, policy: nn.Module, agent: object, say: Say
+    ) -> None:
+        """Work reads the attributes of `policy` and `agent`. With no `card` it simply runs."""
+        self._config, self._policy, self._agent, self._say = config, policy, agent, say
+        self._stream = torch.cuda.Stream(card) if card and config.cuda_graphs else None
         self._rehearsed_with: dict[str, list[Any]] = {}
         self.captured: dict[str, torch.cuda.CUDAGraph] = {}
         self.eager_because: dict[str, str] = {}
 
     def run(self, part: str, work: Work, is_fused: bool, has_fixed_shape: bool) -> None:
-        if not self._is_on or part in self.eager_because:
+        if self._stream is None or part in self.eager_because:
             return work()
         if part not in self._rehearsed_with:
             self._look_for_obstacles(part, is_fused, has_fixed_shape)
@@ -54,27 +55,18 @@ class Graphs:
             work()
 
     def _look_for_obstacles(self, part: str, is_fused: bool, has_fixed_shape: bool) -> None:
-        config = self._agent.config
+        config, policy = self._config, self._policy
         rounds = config.n_steps if part == "rollout" else config.steps_per_update()
         if not has_fixed_shape:
             self._stay_eager(part, "Python decides its steps as it goes", logging.INFO)
         elif rounds > _MAX_ROUNDS:
             self._stay_eager(part, f"it has more than {_MAX_ROUNDS} rounds", logging.INFO)
-        elif not is_fused and _is_hooked(self._agent.policy):
+        elif not is_fused and (watch.has_global_hooks() or watch.has_hooks(policy)):
             self._stay_eager(part, "the policy has hooks, which a graph would skip")
 
     def _python_state(self, is_fused: bool) -> list[Any]:
-        """Plain attributes and tensor addresses of the agent and its modules."""
-        state: list[Any] = []
-        for owner in () if is_fused else (self._agent, *self._agent.policy.modules()):
-            for name, value in [*vars(owner).items(), *getattr(owner, "_buffers", {}).items()]:
-                if isinstance(value, torch.Tensor):
-                    state.append(value.data_ptr())
-                elif isinstance(value, list):
-                    state.append(len(value))
-                elif isinstance(value, int | float | str) and name != "training":
-                    state.append(repr(value))
-        return state
+        owners = () if is_fused else (self._agent, *self._policy.modules())
+        return [*map(watch.plain_state, owners)]
 
     def _rehearse(self, part: str, work: Work) -> None:
         assert self._stream is not None
@@ -111,9 +103,4 @@ class Graphs:
     def _stay_eager(self, part: str, reason: str, level: int = logging.WARNING) -> None:
         if part not in self.eager_because:
             self.eager_because[part] = reason
-            self._agent.say(f"the {part} runs without a CUDA graph: {reason}", level)
-
-
-def _is_hooked(policy: nn.Module) -> bool:
-    on_gradients = (p._backward_hooks or p._post_accumulate_grad_hooks for p in policy.parameters())
-    return has_global_hooks() or any(map(has_hooks, policy.modules())) or any(on_gradients)
+            self._say(f"the {part} runs without a CUDA graph: {reason}", level)

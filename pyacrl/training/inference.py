@@ -6,87 +6,77 @@ import numpy as np
 import torch
 
 from pyacrl.arrays import BOOL, FLOAT32, HOST, Array, is_tensor, to_numpy
-from pyacrl.envs import NativeVectorEnv, masks
-from pyacrl.envs.opening import Vector, env_name
-from pyacrl.rollout.actors import Actor, Memory
-from pyacrl.rollout.buffer import RolloutBuffer
-from pyacrl.spaces import Layout, action_layout, observation_layout, to_env_actions
+from pyacrl.envs import masks
+from pyacrl.envs.batch import EnvBatch
+from pyacrl.networks.network import Memory, Network
+from pyacrl.spaces import ActionDecoder, Layout, likeliest
+
+Random = np.random.Generator | None  # None for greedy actions
 
 
 class Player:
     """Answers one run of observations after another, and carries a recurrent policy's state."""
 
-    def __init__(self, buffer: RolloutBuffer) -> None:
-        self._buffer = buffer
+    def __init__(self, network: Network, batch: EnvBatch, is_masked: bool) -> None:
+        self._network, self._batch, self._is_masked = network, batch, is_masked
+        self._layout, self._decode = batch.observation_layout, ActionDecoder(batch.action_space)
         self._state: Array | None = None
 
-    def choose(
-        self,
-        actor: Actor,
-        observations: Array,
-        allowed: Array | None,
-        starts: Any,
-        random: np.random.Generator | None,
-    ) -> Array:
+    def choose(self, observations: Array, allowed: Array, starts: Any, random: Random) -> Array:
         """Actions as a buffer stores them, for a batch of observations as it stores those."""
         memory = self._memory(len(observations), starts)
-        raw_outputs, log_stds, state = actor.outputs(self._placed(observations), memory)
+        raw_outputs, log_stds, state = self._network.outputs(self._placed(observations), memory)
         outputs = to_numpy(raw_outputs)
         if np.isnan(outputs).any():
             raise ValueError("the policy's output is NaN")
         self._state = state
         if log_stds is None:
             noisy = outputs if random is None else outputs + random.gumbel(size=outputs.shape)
-            return _likeliest(noisy, allowed, self._buffer.action_layout)
+            return likeliest(noisy, allowed, self._network.actions)
         if random is None:
             return outputs
         if np.isnan(log_stds := to_numpy(log_stds)).any():
             raise ValueError("the policy's log_std is NaN")
         return outputs + np.exp(log_stds) * random.standard_normal(outputs.shape)
 
-    def predict(
-        self,
-        actor: Actor,
-        envs: Vector,
-        observation: Any,
-        given_masks: Any,
-        starts: Any,
-        random: np.random.Generator | None,
-    ) -> Array:
-        batch, is_single, device = _as_batch(self._buffer.observation_layout, observation)
-        allowed, layout = None, self._buffer.action_layout
+    def predict(self, observation: Any, given_masks: Any, starts: Any, random: Random) -> Array:
+        batch, is_single, device = _as_batch(self._layout, observation)
+        allowed, layout = None, self._network.actions
         if given_masks is not None:
             if not layout.choices:
                 raise ValueError("action masks need discrete actions")
             allowed = masks.as_bools(given_masks, layout, () if is_single else (len(batch),))
             if masks.allow_nothing(allowed, layout).any():
                 raise ValueError("the action mask allows no action")
-        elif self._buffer.is_masked:
-            allowed = _masks_of_states(envs, batch)
-        actions = self.choose(actor, batch, allowed, starts, random)
-        return _like(to_env_actions(actions, envs.single_action_space), is_single, device)
+        elif self._is_masked:
+            if self._batch.mask_table is None or not self._layout.choices:
+                raise ValueError(
+                    f"{self._batch.name} has action masks, so predict() needs action_masks=, such "
+                    "as info['action_mask']; a mask of ones allows every action"
+                )
+            allowed = self._batch.mask_table[0][batch]  # the observation is the table's state
+        return _like(self._decode(self.choose(batch, allowed, starts, random)), is_single, device)
 
-    def value(self, actor: Actor, observation: Any, starts: Any) -> Array:
-        buffer = self._buffer
-        batch, is_single, device = _as_batch(buffer.observation_layout, observation)
-        values = buffer.place.empty(len(batch), FLOAT32)
-        actor.values(self._placed(batch), values, None, self._memory(len(batch), starts))
+    def value(self, observation: Any, starts: Any, reward_scale: float) -> Array:
+        batch, is_single, device = _as_batch(self._layout, observation)
+        values = self._network.encoding.place.empty(len(batch), FLOAT32)
+        self._network.values(self._placed(batch), values, None, self._memory(len(batch), starts))
         if not np.isfinite(values := to_numpy(values)).all():
             raise ValueError("the critic's output is not finite")
-        return _like(values / buffer.reward_scale, is_single, device)
+        return _like(values / reward_scale, is_single, device)
 
     def _placed(self, observations: Array) -> Array:
-        dtype = self._buffer.observation_layout.dtype
-        return self._buffer.place.cast(observations, dtype, "the observation")
+        place = self._network.encoding.place
+        return place.cast(observations, self._layout.dtype, "the observation")
 
     def _memory(self, count: int, starts: Any) -> Memory | None:
-        if not self._buffer.state_size:
+        if not (size := self._network.state_size):
             return None
         flags = HOST.cast(starts, BOOL, "episode_start")
         if flags.shape not in ((), (count,)):
             raise ValueError(f"episode_start must be one flag or {count}, not {flags.shape}")
         if self._state is None or flags.all():
-            return np.zeros((count, self._buffer.state_size), FLOAT32), np.ones(count, bool)
+            return np.zeros((count, size), FLOAT32), np.ones(count, bool)
         if len(self._state) != count:
             raise ValueError(
                 f"the policy remembers {len(self._state)} episodes, not {count}: "
@@ -95,43 +85,12 @@ class Player:
         return self._state, np.broadcast_to(flags, count).copy()
 
 
-def require_same_spaces(envs: Vector, trained_on: Vector) -> None:
-    def sizes(each: Vector) -> list[Any]:
-        observed = observation_layout(each.single_observation_space)
-        layouts = observed, action_layout(each.single_action_space)
-        return [(x.shape, x.choices, x.components, x.parts) for x in layouts] + [observed.start]
-
-    if sizes(envs) != sizes(trained_on):
-        raise ValueError(
-            f"the spaces of {env_name(envs)} differ from those of {env_name(trained_on)}"
-        )
-
-
 def require_sound(layout: Layout, observations: Array) -> None:
     start, end = layout.start, layout.start + layout.choices
     if layout.choices and ((observations < start) | (observations >= end)).any():
         raise ValueError("the observation is outside the observation space")
     if layout.dtype.kind == "f" and not np.isfinite(observations).all():
         raise ValueError("the observation is not finite")
-
-
-def _likeliest(logits: Array, allowed: Array | None, layout: Layout) -> Array:
-    if allowed is not None:  # an allowed action wins even with a logit of -inf
-        logits = np.where(allowed, np.maximum(logits, np.finfo(np.float32).min), -np.inf)
-    if not layout.components:
-        return logits.argmax(-1)
-    parts = np.split(logits, np.cumsum(layout.components[:-1]), -1)
-    return np.stack([part.argmax(-1) for part in parts], -1)
-
-
-def _masks_of_states(envs: Vector, states: Array) -> Array:
-    table = envs.table if type(envs) is NativeVectorEnv else None
-    if table is None or table.action_masks is None or table.features is not None:
-        raise ValueError(
-            f"{env_name(envs)} has action masks, so predict() needs action_masks=, such as "
-            "info['action_mask']; a mask of ones allows every action"
-        )
-    return table.action_masks[states]
 
 
 def _as_batch(layout: Layout, observation: Any) -> tuple[Array, bool, Any]:

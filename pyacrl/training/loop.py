@@ -1,64 +1,34 @@
 """The bookkeeping of one `learn` call: its goal, its metrics and its callback."""
 
-import dataclasses
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from pyacrl import checks
 from pyacrl.config import Config
-from pyacrl.training.metrics import Metrics, MetricsTracker
+from pyacrl.training.metrics import Iteration, Metrics, Progress
 
 Callback = Callable[[Metrics], bool | None]
 Callbacks = Callback | Sequence[Callback] | None
 
 
-class Iteration(NamedTuple):
-    """What one rollout and its update came to."""
-
-    steps: int
-    learning_rate: float
-    report: dict[str, float]  # the native totals
-    measured: dict[str, Any]  # metrics that the algorithm gives in place of the report's
-
-
-@dataclasses.dataclass
-class Progress:
-    """What lasts from one `learn` call to the next."""
-
-    steps: int = 0
-    metrics: Metrics | None = None
-    tracker: MetricsTracker = dataclasses.field(default_factory=MetricsTracker)
-
-
 class Loop:
     def __init__(
-        self,
-        config: Config,
-        progress: Progress,
-        steps: float | None,
-        callback: Callbacks,
-        after_callback: Callable[[], None],
+        self, config: Config, progress: Progress, steps: float | None, callback: Callbacks
     ) -> None:
         self.progress, self.goal = progress, _goal(config, progress.steps, steps)
         given = callback if isinstance(callback, list | tuple) else [callback]
-        self._callbacks: list[Any] = [each for each in given if each is not None]
-        if not all(map(callable, self._callbacks)):
+        self.callbacks: list[Any] = [each for each in given if each is not None]
+        if not all(map(callable, self.callbacks)):
             raise TypeError(f"callback must be a function of the metrics, not {callback!r}")
-        self._after_callback = after_callback
         self.is_verbose, self._first_step = config.verbose > 0, progress.steps
         self._start = self._now = self._last_shown = time.perf_counter()
 
     def count(self, iteration: Iteration) -> None:
-        progress = self.progress
-        progress.steps += iteration.steps
         self._now = time.perf_counter()
-        speed = (progress.steps - self._first_step) / (self._now - self._start)
-        metrics = progress.tracker.read(
-            iteration.report, progress.steps, iteration.learning_rate, speed
-        )
-        progress.metrics = metrics._replace(**iteration.measured) if iteration.measured else metrics
+        steps = self.progress.steps + iteration.steps - self._first_step
+        self.progress.count(iteration, steps / (self._now - self._start))
 
     def announce(self) -> bool:
         """Shows the latest metrics to the user. False if a callback asks to stop."""
@@ -67,12 +37,8 @@ class Loop:
         if self.is_verbose and (self._now - self._last_shown > 1 or metrics.steps >= self.goal):
             print(metrics, flush=True)
             self._last_shown = self._now
-        if self._callbacks:
-            verdicts = [callback(metrics) for callback in self._callbacks]
-            if any(verdict is not None and not verdict for verdict in verdicts):
-                return False
-            self._after_callback()
-        return True
+        verdicts = [callback(metrics) for callback in self.callbacks]
+        return not any(verdict is not None and not verdict for verdict in verdicts)
 
 
 def _goal(config: Config, done: int, steps: float | None) -> int:

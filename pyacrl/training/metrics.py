@@ -1,8 +1,12 @@
-"""What one iteration reports."""
+"""What one iteration reports, and what a run has come to so far."""
 
 import math
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pyacrl import checks
 
 _EPISODE_WINDOW = 100
 
@@ -37,15 +41,27 @@ class Metrics(NamedTuple):
         )
 
 
-class MetricsTracker:
+class Iteration(NamedTuple):
+    """What one rollout and its update came to."""
+
+    steps: int
+    learning_rate: float
+    report: dict[str, float]  # the native totals
+    measured: dict[str, Any]  # metrics that the algorithm gives in place of the report's
+
+
+class Progress:
+    """How far a run is, across `learn` calls."""
+
     def __init__(self) -> None:
-        self._episodes = 0
+        self.steps = self.episodes = 0
+        self.metrics: Metrics | None = None
         self._window: deque[tuple[float, float, float]] = deque()  # episodes, returns, lengths
         self._means = (math.nan, math.nan)
 
-    def read(
-        self, report: dict[str, float], steps: int, learning_rate: float, speed: float
-    ) -> Metrics:
+    def count(self, iteration: Iteration, speed: float) -> None:
+        steps, learning_rate, report, measured = iteration
+        self.steps += steps
         if report["episodes"]:
             self._add_episodes(
                 report["episodes"], report["episode_return"], report["episode_length"]
@@ -53,9 +69,9 @@ class MetricsTracker:
         batches, samples = report["minibatches"] or math.nan, report["samples"] or math.nan
         spread = report["squared_returns"] - report["returns"] ** 2 / samples
         residual = report["squared_advantages"] - report["advantages"] ** 2 / samples
-        return Metrics(
-            steps,
-            self._episodes,
+        metrics = Metrics(
+            self.steps,
+            self.episodes,
             *self._means,
             report["policy_loss"] / batches,
             report["value_loss"] / batches,
@@ -68,9 +84,28 @@ class MetricsTracker:
             learning_rate,
             speed,
         )
+        self.metrics = metrics._replace(**measured) if measured else metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        latest = self.metrics and self.metrics._asdict()
+        return {
+            "steps": self.steps,
+            "episodes": self.episodes,
+            "window": np.array(self._window, np.float64).reshape(-1, 3),
+            "means": np.array(self._means),
+            "metrics": latest and {k: v if math.isfinite(v) else None for k, v in latest.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = checks.integer("the step count", state["steps"], 0, math.inf)
+        self.episodes, self._means = state["episodes"], tuple(state["means"].tolist())
+        self._window = deque(map(tuple, state["window"].tolist()))
+        if state["metrics"] is not None:
+            known = {name: value for name, value in state["metrics"].items() if value is not None}
+            self.metrics = Metrics(*(known.get(name, math.nan) for name in Metrics._fields))
 
     def _add_episodes(self, count: float, returns: float, lengths: float) -> None:
-        self._episodes += int(count)
+        self.episodes += int(count)
         self._window.append((count, returns, lengths))
         count, returns, lengths = map(sum, zip(*self._window, strict=True))
         while count - self._window[0][0] >= _EPISODE_WINDOW:

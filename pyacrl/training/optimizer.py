@@ -5,7 +5,7 @@ a KL stop) without asking the host. The verdict on each step comes from the nati
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from pyacrl.arrays import FLOAT32, FLOAT64
 from pyacrl.config import Config
+from pyacrl.networks import fused
 from pyacrl.rollout.buffer import RolloutBuffer
 
 
@@ -30,14 +31,14 @@ class Loss(NamedTuple):
 class Optimizer:
     def __init__(
         self,
-        parameters: Iterable[nn.Parameter],
+        parameters: Mapping[str, nn.Parameter],
         config: Config,
         buffer: RolloutBuffer,
         shared: "Optimizer | None" = None,
     ) -> None:
         """With `shared`, the gradients of `parameters` move its weights, moments and step count."""
-        self.parameters = list(parameters)
-        self._moved = (shared or self).parameters
+        self._names, self.parameters = [*parameters], [*parameters.values()]
+        self.moved: list[nn.Parameter] = (shared or self).parameters
         self._buffer, self._eps = buffer, config.optimizer_eps
         self._sizes = [parameter.numel() for parameter in self.parameters]
         self.gradient, self.first_moment, self.second_moment, self._change = (
@@ -50,32 +51,45 @@ class Optimizer:
         if shared is not None:
             self.first_moment, self.second_moment = shared.first_moment, shared.second_moment
             self.steps = shared.steps
-        self.schedule = buffer.place.zeros(2, FLOAT64)  # learning rate, clip range
+        self._schedule = buffer.place.zeros(2, FLOAT64)  # learning rate, clip range
         self._plan = buffer.place.zeros(6, FLOAT32)
-        betas = (0.9, 0.999) if self._is_adam else (0.0, 0.99)
-        max_norm = getattr(config, "max_grad_norm", None) or math.inf
+        # In a data-parallel job: makes `gradient` and the loss those of all ranks.
+        self.join: Callable[[list[nn.Parameter], Tensor, Loss], Loss] | None = None
         self.native_settings = buffer.place.backend.OptimizerSettings(
             adam=self._is_adam,
-            beta1=betas[0],
-            beta2=betas[1],
+            beta1=0.9 if self._is_adam else 0.0,
+            beta2=0.999 if self._is_adam else 0.99,
             eps=self._eps,
-            max_grad_norm=max_norm,
+            max_grad_norm=getattr(config, "max_grad_norm", None) or math.inf,
             steps=self.steps,
-            schedule=self.schedule,
+            schedule=self._schedule,
         )
+
+    def set_schedule(self, learning_rate: float, clip_range: float) -> None:
+        if self._buffer.place.is_gpu:  # assigning a number would copy it over and wait
+            self._schedule[0].fill_(learning_rate)
+            self._schedule[1].fill_(clip_range)
+        else:
+            self._schedule[0], self._schedule[1] = learning_rate, clip_range
 
     @property
     def clip_range(self) -> float | Tensor:
         """This iteration's. On a GPU it is a tensor, so that a captured graph sees it change."""
-        current = self.schedule[1]
+        current = self._schedule[1]
         return current.float() if isinstance(current, Tensor) else float(current)
 
-    def native_views(self) -> dict[Tensor, tuple[Tensor, ...]]:
-        """Each parameter with its gradient and its two moments."""
-        flats = (self.gradient, self.first_moment, self.second_moment)
-        weights = (parameter.detach() for parameter in self._moved)
-        views = zip(weights, *map(self._per_parameter, flats), strict=True)
-        return dict(zip(self.parameters, views, strict=True))
+    def slots(self) -> fused.Slots:
+        """The arrays that the fused engine steps in place."""
+        moments = map(self._per_parameter, (self.first_moment, self.second_moment))
+        slots = map(fused.slot, self.moved, self._gradients, *moments)
+        return dict(zip(self.parameters, slots, strict=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The arrays themselves."""
+        arrays = {"steps": self.steps}
+        for name, slot in zip(self._names, self.slots().values(), strict=True):
+            arrays |= {f"{kind}/{name}": slot[kind] for kind in ("first_moment", "second_moment")}
+        return arrays
 
     def step(
         self, loss: Loss, kl_limit: float = math.inf, only: list[nn.Parameter] | None = None
@@ -88,15 +102,14 @@ class Optimizer:
             gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
             dense = [each.to_dense() if each.is_sparse else each for each in gradients]
             torch._foreach_copy_(self._gradients, dense)
-            taken, *plan = self._judge(self._measure(loss), kl_limit)
+            if self.join is not None:
+                loss = self.join(self.parameters, self.gradient, loss)
+            measured = torch.stack([*loss[1:], torch.linalg.vector_norm(self.gradient)])
+            taken, *plan = self._judge(measured, kl_limit)
             if not self._buffer.place.is_gpu and not taken:
                 return False
             self._descend(*plan)
         return True
-
-    def _measure(self, loss: Loss) -> Tensor:
-        """The terms to report, and the norm of `gradient`."""
-        return torch.stack([*loss[1:], torch.linalg.vector_norm(self.gradient)])
 
     def _judge(self, measured: Tensor, kl_limit: float) -> list[Any]:
         """The native plan for this step: numbers on the host, or scalar tensors on a GPU."""
@@ -117,7 +130,7 @@ class Optimizer:
         torch.div(direction * rate, size, out=self._change)
         # Frozen and unused parameters stay put, whatever momentum they had.
         moving = [i for i, parameter in enumerate(self.parameters) if parameter.grad is not None]
-        torch._foreach_sub_([self._moved[i] for i in moving], [self._changes[i] for i in moving])
+        torch._foreach_sub_([self.moved[i] for i in moving], [self._changes[i] for i in moving])
 
     def _per_parameter(self, flat: Tensor) -> list[Tensor]:
         parts = zip(flat.split(self._sizes), self.parameters, strict=True)

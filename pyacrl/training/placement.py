@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
+from torch import nn
 
 from pyacrl import machine, native
 from pyacrl.arrays import parse_device
@@ -14,8 +15,11 @@ from pyacrl.config import Config
 _GPU_WORK_PER_THREAD = 2**23
 
 
-def choose_device(config: Config, weights: int, pinned: str | None) -> tuple[torch.device, str]:
-    """The device and the reason. `pinned` is a GPU that the envs or the module are already on."""
+def choose_device(config: Config, policy: nn.Module, env_device: str) -> tuple[torch.device, str]:
+    """The device and the reason."""
+    homes = [*(str(parameter.device) for parameter in policy.parameters()), env_device]
+    pinned = next((home for home in homes if home != "cpu"), None)
+    weights = sum(parameter.numel() for parameter in policy.parameters())
     if config.device != "auto":
         return parse_device(config.device), "as asked"
     if pinned is not None:

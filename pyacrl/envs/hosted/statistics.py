@@ -1,54 +1,81 @@
-"""Holds the running statistics of Gymnasium's normalising wrappers still."""
+"""The running statistics of Gymnasium's normalising wrappers, which a policy depends on."""
 
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+from gymnasium.wrappers.utils import RunningMeanStd
 
-Vector = VectorEnv[Any, Any, Any]
+from pyacrl.arrays import to_numpy
+from pyacrl.envs.batch import Vector
+
 NAMES = ("obs_rms", "return_rms")  # of NormalizeObservation and NormalizeReward
+_MOMENTS = ("mean", "var", "count")
+
+Statistics = dict[str, list[dict[str, Any]]]
 
 
-class _Frozen:
-    """Stands in for a RunningMeanStd. `update_running_mean` would reach only an outer wrapper."""
+class _Frozen(RunningMeanStd):
+    """Setting `update_running_mean` would reach only an outer wrapper."""
 
-    def __init__(self, statistics: Any) -> None:
-        vars(self).update(copy.deepcopy(vars(statistics)))
-
-    def update(self, _: Any) -> None:
+    def update(self, x: Any) -> None:
         pass
 
 
+def read(envs: Vector) -> Statistics:
+    """By name, those of the vector wrappers from the outside in, or else those of each env."""
+    return {
+        name: [{key: np.array(getattr(each, key)) for key in _MOMENTS} for each in found]
+        for name in NAMES
+        if (found := _find(envs, name))
+    }
+
+
+def write(envs: Vector, saved: Statistics, kind: type = RunningMeanStd) -> None:
+    """Where there are more wrappers than statistics, these go round again."""
+    for name in saved.keys() & NAMES:
+        values = [kind() for _ in _find(envs, name)]
+        for value, moments in zip(values, itertools.cycle(saved[name])):
+            vars(value).update({key: to_numpy(moments[key]).copy()[()] for key in _MOMENTS})
+        _put(envs, name, values)
+
+
 @contextlib.contextmanager
-def frozen_statistics(envs: Vector, learnt_by: Vector) -> Iterator[None]:
-    """Meanwhile `envs` normalise as the envs of `learnt_by` do now, and learn nothing."""
+def frozen(envs: Vector, learnt: Statistics) -> Iterator[None]:
+    """Meanwhile `envs` normalise by `learnt`, or else as they do now, and learn nothing."""
     with contextlib.ExitStack() as undo:
         for name in NAMES:
-            layer = envs
-            while isinstance(layer, VectorWrapper):
-                if (own := vars(layer).get(name)) is not None:
-                    undo.callback(setattr, layer, name, own)
-                    setattr(layer, name, _Frozen(own))
-                layer = layer.env
-            if (owned := of_each_env(layer, name)) and (learnt := of_each_env(learnt_by, name)):
-                undo.callback(give_each_env, layer, name, owned)
-                give_each_env(layer, name, tuple(map(_Frozen, learnt)))
+            undo.callback(_put, envs, name, copy.copy(_find(envs, name)))
+        write(envs, read(envs) | learnt, _Frozen)
         yield
 
 
-def of_each_env(envs: Vector, name: str) -> tuple[Any, ...]:
+def _layers(envs: Vector, name: str) -> list[Vector]:
+    if not isinstance(envs, VectorWrapper):
+        return []
+    return [envs] * (name in vars(envs)) + _layers(envs.env, name)
+
+
+def _find(envs: Vector, name: str) -> Sequence[Any]:
     base = envs.unwrapped
+    if layers := _layers(envs, name):
+        return [getattr(layer, name) for layer in layers]
     if not isinstance(base, SyncVectorEnv | AsyncVectorEnv) or not _can_answer(base):
         return ()
     return base.get_attr(name) if all(base.call("has_wrapper_attr", name)) else ()
 
 
-def give_each_env(base: Any, name: str, values: tuple[Any, ...]) -> None:
-    if _can_answer(base):
-        base.set_attr(name, list(itertools.islice(itertools.cycle(values), base.num_envs)))
+def _put(envs: Vector, name: str, values: Sequence[Any]) -> None:
+    base: Any = envs.unwrapped
+    if layers := _layers(envs, name):
+        for layer, value in zip(layers, values, strict=True):
+            setattr(layer, name, value)
+    elif values and _can_answer(base):
+        base.set_attr(name, values)
 
 
 def _can_answer(base: Vector) -> bool:

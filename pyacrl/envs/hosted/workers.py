@@ -17,21 +17,36 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from pyacrl.arrays import FLOAT64, HOST
 from pyacrl.envs import masks
+from pyacrl.envs.batch import Vector
 from pyacrl.envs.hosted import statistics
+from pyacrl.envs.hosted.local import Env, name_of
+from pyacrl.envs.hosted.vector import VectorBatch
 from pyacrl.spaces import observation_layout
 
-Env = gymnasium.Env[Any, Any]
 _FAILURE = "failure"
 _PATIENCE = 0.5  # seconds
+
+
+class WorkerBatch(VectorBatch):
+    """Our own worker processes, or a user's `AsyncVectorEnv`."""
+
+    def __init__(self, envs: Vector) -> None:
+        super().__init__(envs)
+        self._base: Any = envs.unwrapped
+        self.name = getattr(self._base, "env_name", self.name)
+
+    def _fail(self, error: BaseException) -> None:
+        better = None if self._base.closed else stop_workers(self._base, error)
+        super()._fail(better or error)
+        if better:
+            raise better from error
 
 
 class WorkerEnvs(AsyncVectorEnv):
     """An env a process. Infos hold action masks alone. After a failure, `reset` starts anew."""
 
-    move_count = 0
-
     def __init__(self, make: Callable[[], Env], count: int) -> None:
-        self._make, self._has_failed = make, False
+        self._make, self.has_failed = make, False
         self._talking = threading.Lock()  # a callback may ask while an A3C worker steps
         try:
             makers = [functools.partial(_Reporter, make, os.getpid())] * count
@@ -43,7 +58,7 @@ class WorkerEnvs(AsyncVectorEnv):
             raise
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        if self._has_failed:
+        if self.has_failed:
             WorkerEnvs.__init__(self, self._make, self.num_envs)
         with self._talking:
             return super().reset(seed=seed, options=options)
@@ -67,10 +82,9 @@ class WorkerEnvs(AsyncVectorEnv):
             stop_workers(self, None)
         else:
             super().close_extras(timeout)
-        self._has_failed = False
+        self.has_failed = False
 
     def _receive(self, wait: Callable[[float | None], Any], timeout: float | None) -> Any:
-        self.move_count += 1
         # Gymnasium reads the pipes in turn, so one stuck worker would hide another's death.
         pending = set(self.parent_pipes) if timeout is None else set()
         while pending:
@@ -109,7 +123,7 @@ def stop_workers(envs: AsyncVectorEnv, error: BaseException | None) -> RuntimeEr
     for pipe in filter(None, getattr(envs, "parent_pipes", [])):
         pipe.close()
     if isinstance(envs, WorkerEnvs):
-        envs._has_failed = True
+        envs.has_failed = True
     else:
         envs.closed = True
     return better
@@ -126,7 +140,7 @@ class _Reporter(gymnasium.Env[Any, Any]):
         self._env = env = make()
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.metadata = dict(env.metadata)
-        self.env_name = env.spec.id if env.spec else type(env.unwrapped).__name__
+        self.env_name = name_of(env.unwrapped)
         self._layout = observation_layout(env.observation_space)
         self._masks = masks.single_method(env)
 

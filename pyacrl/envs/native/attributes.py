@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +10,7 @@ from pyacrl import checks
 from pyacrl.arrays import FLOAT64, INT64, to_numpy
 from pyacrl.envs.native.seeding import generator_from, seed_from, stream_of
 
-if TYPE_CHECKING:
-    from pyacrl.envs.native.vector import NativeVectorEnv
+Envs = Any  # a NativeVectorEnv, which is built on this module
 
 _SHARED = ("metadata", "render_mode", "spec", "table")
 # What a counterpart that is never stepped cannot tell, and its methods that need no episode.
@@ -20,7 +19,7 @@ _PURE_METHODS = ("encode", "decode", "action_mask")
 _TIME_LIMIT = ("max_episode_steps", "_max_episode_steps")  # the second is TimeLimit's name for it
 
 
-def read(envs: "NativeVectorEnv", name: str) -> Sequence[Any]:
+def read(envs: Envs, name: str) -> Sequence[Any]:
     """The attribute of each env. Methods come back uncalled."""
     indices = range(envs.num_envs)
     if name == _state_name(envs):
@@ -40,7 +39,7 @@ def read(envs: "NativeVectorEnv", name: str) -> Sequence[Any]:
     return [_shared(envs, name)] * envs.num_envs
 
 
-def write(envs: "NativeVectorEnv", name: str, values: Sequence[Any]) -> None:
+def write(envs: Envs, name: str, values: Sequence[Any]) -> None:
     """Sets it on each env. Refuses a name of the env's own whose value it would not see."""
     place, table = envs.place, envs.table
     keywords = list(envs.type.keywords) if table is None else []
@@ -65,13 +64,13 @@ def write(envs: "NativeVectorEnv", name: str, values: Sequence[Any]) -> None:
         envs.tags[name] = list(values)
 
 
-def has_meaning(envs: "NativeVectorEnv", name: str) -> bool:
+def has_meaning(envs: Envs, name: str) -> bool:
     """Whether the batch, its envs or their counterpart have that name. Any other is the user's."""
     known = (*envs.type.keywords, *_EPISODIC, *_TIME_LIMIT, "device")
     return name in known or name in envs.own_names or name in envs.type.counterpart_names
 
 
-def refusal(envs: "NativeVectorEnv", name: str) -> AttributeError:
+def refusal(envs: Envs, name: str) -> AttributeError:
     keywords = list(envs.type.keywords) if envs.table is None else []
     settable = [_state_name(envs), "np_random", *keywords]
     advice = f"these do: {', '.join(settable)}"
@@ -82,11 +81,11 @@ def refusal(envs: "NativeVectorEnv", name: str) -> AttributeError:
     return AttributeError(f"setting {name!r} would not change the native {envs.env_id}; {advice}")
 
 
-def _state_name(envs: "NativeVectorEnv") -> str:
+def _state_name(envs: Envs) -> str:
     return "state" if envs.table is None else "s"
 
 
-def _shared(envs: "NativeVectorEnv", name: str) -> Any:
+def _shared(envs: Envs, name: str) -> Any:
     if name in (*_SHARED, *_TIME_LIMIT):
         return getattr(envs, name.lstrip("_"))
     if name in ("observation_space", "action_space"):

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from pyacrl.arrays import BOOL, Array, Host
+from pyacrl.arrays import BOOL, Array, Place
 from pyacrl.envs.tables.table import Table
 
 
 class TableInfos:
     """Looks up `prob` and `action_mask` from the variables of tabular envs, on their device."""
 
-    def __init__(self, table: Table, place: Host) -> None:
+    def __init__(self, table: Table, place: Place) -> None:
         self._place, self._last_state = place, table.states - 1
         masks = table.action_masks
         self._masks = None if masks is None else place.cast(masks, np.dtype(np.int8), "masks")
@@ -34,7 +34,7 @@ class TableInfos:
         return info
 
 
-def final_info(place: Host, final: Array, ended: Array, details: dict[str, Any]) -> dict[str, Any]:
+def final_info(place: Place, final: Array, ended: Array, details: dict[str, Any]) -> dict[str, Any]:
     if place.is_gpu:  # dense and always present, since asking which ended would wait
         filler = math.nan if final.is_floating_point() else -1
         rows = final.masked_fill_(~ended.view(-1, *[1] * (final.ndim - 1)), filler)

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from pyacrl import checks, native
-from pyacrl.arrays import Host
+from pyacrl.arrays import Place
 from pyacrl.envs.native.counterparts import counterpart_class
 from pyacrl.envs.tables.table import Table, thresholds
 
@@ -40,7 +40,7 @@ class EnvType(abc.ABC):
     def action_space(self) -> spaces.Space[Any]: ...
 
     @abc.abstractmethod
-    def dynamics(self, place: Host) -> tuple[Any, list[float]]:
+    def dynamics(self, place: Place) -> tuple[Any, list[float]]:
         """The back end's own type, and the keywords to give it."""
 
     def with_keywords(self, given: Mapping[str, Any]) -> Self:
@@ -94,7 +94,7 @@ class CompiledType(EnvType):
     def action_space(self) -> spaces.Space[Any]:
         return _space(self.action_choices, self.action_low, self.action_high)
 
-    def dynamics(self, place: Host) -> tuple[Any, list[float]]:
+    def dynamics(self, place: Place) -> tuple[Any, list[float]]:
         return self.load(place.backend), list(self._numbers(self.keywords).values())
 
 
@@ -117,7 +117,7 @@ class TabularType(EnvType):
     def action_space(self) -> spaces.Space[Any]:
         return spaces.Discrete(self.table.actions)
 
-    def dynamics(self, place: Host) -> tuple[Any, list[float]]:
+    def dynamics(self, place: Place) -> tuple[Any, list[float]]:
         table = self.table
         arrays = (
             *(thresholds(table.start), thresholds(table.probabilities), table.probabilities),

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import pyacrl
 from pyacrl import native
 from pyacrl.envs.native.kinds import CompiledType
 
@@ -21,8 +20,8 @@ def plugins() -> dict[str, Callable[[], CompiledType]]:
 
 def cmake_dir() -> Path:
     """Where `find_package(pyacrl)` must look: in the installed package, or else in a checkout."""
-    places = [Path(folder, "cmake") for folder in pyacrl.__path__]
-    places.append(Path(pyacrl.__file__).parents[1] / "csrc" / "cmake")
+    places = [Path(folder).with_name("cmake") for folder in native.__path__]
+    places.append(Path(__file__).parents[3] / "csrc" / "cmake")
     return next(place for place in places if place.is_dir())
 
 

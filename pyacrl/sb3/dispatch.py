@@ -7,7 +7,7 @@ import torch
 from stable_baselines3.common import vec_env
 
 from pyacrl import machine
-from pyacrl.rollout.actors import FusedActor
+from pyacrl.networks.watch import ModuleWatch
 from pyacrl.rollout.buffer import RolloutBuffer
 from pyacrl.sb3 import binding
 from pyacrl.sb3.stand_in import StandIn
@@ -21,43 +21,47 @@ logger = logging.getLogger("pyacrl")
 _BLIND = (vec_env.VecNormalize, vec_env.VecMonitor, vec_env.VecFrameStack, vec_env.VecCheckNan)
 
 
-class Engine:
+class Dispatcher:
     """Users may change a model at any time, so each choice is checked before it is used."""
 
     storage: RolloutBuffer
 
     def __init__(self) -> None:
         self.fallbacks: dict[str, str] = {}
-        self.twin: StandIn | None = None
-        self.keeps_loan = False  # from one rollout to the next
+        self.stand_in: StandIn | None = None
+        self.spans_rollouts = False  # the stand-in keeps the envs' state from one to the next
         self._said: set[str] = set()
-        self._actor: FusedActor | str = ""  # a binding, or why there is none
+        self._network: Any = ""  # a binding, or why there is none
         self._learner: binding.Learner | str = ""
         self._layout: tuple[Any, ...] = ()
-        self._watch: binding.PolicyWatch | None = None
+        self._watch: ModuleWatch | None = None
+        self._marks: tuple[Any, ...] = ()
         self._learner_marks: list[Any] = []
 
-    def actor(self, model: Any, buffer: Any) -> FusedActor | None:
-        actor = self._bound_actor(model, buffer)
-        self.note(model, "rollout", actor)
-        if isinstance(actor, str):
+    def network(self, model: Any, buffer: Any) -> Any:
+        """The native network, ready to act, or None."""
+        network = self._bound_network(model, buffer)
+        self.note(model, "rollout", network)
+        if isinstance(network, str):
             return None
-        actor.prepare()
-        return actor
+        network.refresh()
+        return network
 
     def obstacle(self, model: Any) -> str | None:
         """Why the model's rollouts cannot be native, if they cannot."""
-        actor = self._bound_actor(model, model.rollout_buffer)
-        return actor if isinstance(actor, str) else None
+        network = self._bound_network(model, model.rollout_buffer)
+        return network if isinstance(network, str) else None
 
     def is_current(self, model: Any) -> bool:
         """The policy is as it was when last bound, but for the values of its weights."""
-        return self._watch is not None and self._watch.is_unchanged(model.policy)
+        return bool(
+            self._marks == _marks(model.policy) and self._watch and not self._watch.has_changed()
+        )
 
     def learner(self, model: Any) -> binding.Learner | None:
         learner: binding.Learner | str
-        if isinstance(actor := self._bound_actor(model, model.rollout_buffer), str):
-            learner = actor
+        if isinstance(network := self._bound_network(model, model.rollout_buffer), str):
+            learner = network
         else:
             if binding.learner_marks(model.policy) != self._learner_marks:
                 try:
@@ -72,7 +76,7 @@ class Engine:
     def native_envs(self, model: Any, env: Any) -> tuple[VecEnv | None, Any]:
         """The native batch that can take the next steps of `env`, and the wrapper just around it.
 
-        If that is a stand-in, it has the envs' state until `give_back`.
+        If that is a stand-in, it has the envs' state until `return_state`.
         """
         wrapper = None
         while is_stock(env, _BLIND):
@@ -81,23 +85,23 @@ class Engine:
             self.note(model, "env", None)
             return env, wrapper
         try:
-            if self.twin is None or self.twin.original is not env:
-                self.give_back()
-                self.twin = StandIn(env, thread_count())
-            if not self.twin.is_lent:
-                self.twin.take_state()
+            if self.stand_in is None or self.stand_in.original is not env:
+                self.return_state()
+                self.stand_in = StandIn(env, thread_count())
+            if not self.stand_in.is_lent:
+                self.stand_in.take_state()
         except Unfusable as obstacle:
             self.note_python_env(model, env, str(obstacle))
             return None, None
         self.note(model, "env", None)
-        return self.twin.envs, wrapper
+        return self.stand_in.envs, wrapper
 
     def note_python_env(self, model: Any, env: Any, reason: str) -> None:
         self.note(model, "env", None if isinstance(env.unwrapped, VecEnv) else reason)
 
-    def give_back(self) -> None:
-        if self.twin is not None:
-            self.twin.return_state()
+    def return_state(self) -> None:
+        if self.stand_in is not None:
+            self.stand_in.return_state()
 
     def note(self, model: Any, part: str, choice: object) -> None:
         """Records how a part runs: a string is the reason why it is not native."""
@@ -117,7 +121,7 @@ class Engine:
             work = "collects and trains" if part == "rollout" else "trains"
             logger.warning(f"pyacrl: Stable-Baselines3's own code {work}: {choice}")
 
-    def _bound_actor(self, model: Any, buffer: Any) -> FusedActor | str:
+    def _bound_network(self, model: Any, buffer: Any) -> Any:
         try:
             binding.require_plain_buffer(buffer)
         except Unfusable as obstacle:
@@ -125,14 +129,18 @@ class Engine:
         layout = (buffer.buffer_size, buffer.n_envs), thread_count()
         if layout != self._layout or not self.is_current(model):
             self._layout, self._learner_marks = layout, []
-            self._watch = binding.PolicyWatch(model.policy)
+            self._watch, self._marks = ModuleWatch(model.policy), _marks(model.policy)
             try:
                 binding.require_plain_policy(model.policy)
                 self.storage = binding.make_storage(model, *layout)
-                self._actor = binding.bind_actor(model.policy, self.storage)
+                self._network = binding.bind_network(model.policy, self.storage)
             except Unfusable as obstacle:
-                self._actor = str(obstacle)
-        return self._actor
+                self._network = str(obstacle)
+        return self._network
+
+
+def _marks(policy: Any) -> tuple[Any, ...]:
+    return policy, vars(policy).get("action_dist"), torch.is_autocast_enabled("cpu")
 
 
 def thread_count() -> int:

@@ -3,100 +3,57 @@
 import contextlib
 import copy
 import logging
-import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from pyacrl import extras
 from pyacrl.arrays import torch_dtype
 from pyacrl.files import PathLike, write_atomically
+from pyacrl.networks.encoding import encode
 from pyacrl.networks.mlp import flat
 from pyacrl.networks.protocol import run_policy
-from pyacrl.spaces import Part, observation_parts
+from pyacrl.spaces import ActionDecoder, likeliest, observation_parts, one_hot
 from pyacrl.training.agent import Agent
 
 _OPSET = 18
-_CLIP = 10.0  # standard deviations, as in the native encoding
-
-
-class _Columns(nn.Module):
-    """A batch of one array of an observation, flat, with indices one-hot encoded."""
-
-    def __init__(self, part: Part, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._dtype, self._is_indexed = dtype, bool(part.ranges)
-        if part.ranges:  # each column is hot when one element has one value
-            pairs = [(i, value) for i, values in enumerate(part.ranges) for value in values]
-            self.elements, self.values = map(_constant, zip(*pairs, strict=True))
-
-    def forward(self, array: Tensor) -> Tensor:
-        columns = flat(array)
-        if self._is_indexed:
-            columns = columns.long().index_select(1, self.elements) == self.values
-        return columns.to(self._dtype)
 
 
 class _Greedy(nn.Module):
-    """`Agent.predict` on a batch, in operations that can be exported."""
+    """`Agent.predict` on a batch. Its steps are the very functions that `predict` calls."""
 
     def __init__(self, agent: Agent[Any]) -> None:
         super().__init__()
-        buffer, space = agent.buffer, agent.envs.single_action_space
+        buffer, encoding = agent.buffer, agent.buffer.normalizer.encoding
         self.policy = copy.deepcopy(agent.policy).cpu()
         self._observed, self._acted = buffer.observation_layout, buffer.action_layout
         self._is_masked, self._has_critic = buffer.is_masked, agent.config.has_critic
-        self._normalizes = buffer.normalizes_observations
-        if self._normalizes:
-            self.mean = _constant(buffer.observation_mean.reshape(-1))
-            self.scale = _constant(buffer.arrays["observation_scale"])
-        # Wide observations stay wide until they are centred, or a large mean would swallow them.
-        is_wide = self._normalizes and not np.can_cast(self._observed.dtype, np.float32)
-        self.columns = nn.ModuleList(
-            _Columns(part, torch.float64 if is_wide else torch.float32)
-            for part in observation_parts(agent.envs.single_observation_space)
-        )
-        self._dtype = torch_dtype(np.dtype(space.dtype))
-        if isinstance(space, spaces.Box):
-            self.low, self.high = (_constant(x.astype(np.float64)) for x in (space.low, space.high))
-        else:
-            self.start = _constant(np.asarray(getattr(space, "start", 0), np.int64))
+        self._moments = [_constant(each) for each in (encoding.mean, encoding.scale)]
+        self._codes = [[*map(_constant, part.codes)] for part in self._observed.parts]
+        self._decode = ActionDecoder(agent.envs.single_action_space, "cpu")
+        # ONNX runtimes have few operations for the narrow types.
+        self._dtype = torch.float32 if np.can_cast(self._observed.dtype, "f4") else torch.float64
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         """Takes what `_examples` lists, in that order."""
-        count, acted = len(self.columns), self._acted
-        features, rest = self._encode(inputs[:count]), inputs[count:]
+        count, acted = len(self._codes) or 1, self._acted
+        stored, rest = inputs[0].long() if self._observed.choices else inputs[0], inputs[count:]
+        if self._codes:
+            pairs = zip(map(flat, inputs), self._codes, strict=False)
+            columns = [one_hot(x.long(), *codes) if codes else x for x, codes in pairs]
+            stored = torch.cat([each.to(self._dtype) for each in columns], 1)
+        features = encode(stored, self._observed, *self._moments)
         memory = (rest[-2], rest[-1].unsqueeze(0)) if len(rest) >= 2 else None
-        outputs = run_policy(self.policy, features, acted, "float32", self._has_critic, memory)
+        actions, _, _, state = run_policy(
+            self.policy, features, acted, "float32", self._has_critic, memory
+        )
         if acted.choices:
-            actions = self._likeliest(outputs.actions, rest[0] if self._is_masked else None)
-        else:
-            actions = self._clipped(outputs.actions)
-        return actions.to(self._dtype), *([] if outputs.state is None else [outputs.state])
-
-    def _encode(self, arrays: list[Tensor]) -> Tensor:
-        rows = torch.cat([each(x) for each, x in zip(self.columns, arrays, strict=True)], 1)
-        if self._normalizes:
-            rows = ((rows.double() - self.mean) * self.scale).float().clamp(-_CLIP, _CLIP)
-        return rows.reshape(-1, *self._observed.feature_shape)
-
-    def _likeliest(self, logits: Tensor, allowed: Tensor | None) -> Tensor:
-        acted = self._acted
-        if allowed is not None:  # an allowed action wins even with a logit of -inf
-            logits = logits.clamp(min=torch.finfo(torch.float32).min).where(allowed, -math.inf)
-        parts = logits.split(acted.components or (acted.choices,), 1)
-        indices = torch.stack([part.argmax(1) for part in parts], 1)
-        return indices.reshape(-1, *acted.shape) + self.start
-
-    def _clipped(self, means: Tensor) -> Tensor:
-        nearest = means if self._dtype.is_floating_point else means.round()
-        nearest = nearest.reshape(-1, *self._acted.shape).double()
-        return torch.minimum(torch.maximum(nearest, self.low), self.high)
+            actions = likeliest(actions, rest[0] if self._is_masked else None, acted)
+        return self._decode(actions), *([] if state is None else [state])
 
 
 def _examples(agent: Agent[Any]) -> dict[str, Tensor]:
@@ -144,8 +101,8 @@ def export_onnx(agent: Agent[Any], path: PathLike) -> None:
     write_atomically(path, model.SerializeToString())
 
 
-def _constant(array: Any) -> Tensor:
-    return nn.Buffer(torch.as_tensor(array).to("cpu", copy=True))
+def _constant(array: Any) -> Tensor | None:
+    return None if array is None else torch.as_tensor(array).to("cpu", copy=True)
 
 
 @contextlib.contextmanager

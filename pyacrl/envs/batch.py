@@ -1,0 +1,118 @@
+"""The one interface through which every kind of env is trained on and evaluated."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gymnasium.vector import VectorEnv
+
+from pyacrl.arrays import HOST, Array, Place
+from pyacrl.spaces import action_layout, observation_layout
+
+Vector = VectorEnv[Any, Any, Any]
+
+
+class EnvBatch(abc.ABC):
+    """Envs that step together. One that ends starts its next episode by itself.
+
+    The order is `probe`, `prepare`, and then `reset` and `step` between `resume` and `pause`.
+    """
+
+    # What it declares.
+    name: str
+    gives_masks = False  # known after `probe`, like the next
+    device = "cpu"
+    place: Place = HOST  # of the arrays that `step` takes
+    has_gaps = False  # a step may only reset an env, and is then no experience
+    width = 1  # how many copies evaluation gains from stepping side by side
+    core: Any = None  # lets kernels step it, and look its masks up in `mask_table`
+    mask_table: tuple[Array, Array] | None = None
+    make_copy: Callable[..., "EnvBatch"] | None = None  # takes count, seed and threads
+
+    reads_masks: bool | None = False  # as `prepare` was told
+
+    # Where it stands, as a buffer stores that. These last until the next `reset` or `step`.
+    observations: Array = None
+    masks: Array | None = None
+    finals: Array = None  # with a `core`, where kernels leave final observations
+    fillers: Array | None = None  # envs that the last step only reset; None if there are none
+
+    def __init__(self, envs: Vector) -> None:
+        self.envs, self.num_envs = envs, envs.num_envs
+        self.is_owned = False  # it was made here, and is closed here
+        self.observation_space: Any = envs.single_observation_space
+        self.action_space: Any = envs.single_action_space
+        self.observation_layout = observation_layout(self.observation_space)
+        self.action_layout = action_layout(self.action_space)
+
+    @abc.abstractmethod
+    def probe(self, seed: int) -> None:
+        """Finds out `gives_masks` and `device`, which may take a reset."""
+
+    @abc.abstractmethod
+    def prepare(self, place: Place, reads_masks: bool | None) -> None:
+        """`place` is where observations are wanted. With None, the envs must give no masks."""
+
+    @abc.abstractmethod
+    def reset(self, seed: int | None) -> None:
+        """Env i starts from seed + i."""
+
+    @abc.abstractmethod
+    def step(self, actions: Array, rewards: Array, terminated: Array, truncated: Array) -> Array:
+        """Takes a policy's actions, and fills the other three rows.
+
+        Returns where truncated episodes stopped, or None if there surely are none.
+        """
+
+    def resume(self) -> None:  # noqa: B027
+        """Call when control comes from the user's code."""
+
+    @abc.abstractmethod
+    def pause(self) -> None:
+        """Call before it goes back."""
+
+    @abc.abstractmethod
+    def was_moved(self) -> bool:
+        """Whether someone has reset or stepped the envs since `pause`."""
+
+    @property
+    def identity(self) -> set[int]:
+        """Two batches that step the same envs have a number in common here."""
+        return {id(self.envs.unwrapped)}
+
+    def copy(self, count: int, seed: int, threads: int | None = None) -> "EnvBatch":
+        """New envs like these."""
+        assert self.make_copy is not None
+        return self.make_copy(count, seed, threads)
+
+    @contextlib.contextmanager
+    def evaluating(self, trained_on: "EnvBatch") -> Iterator[None]:
+        """Meanwhile the envs show a policy what those that it was trained on would."""
+        self.resume()
+        try:
+            yield
+        finally:
+            self.pause()
+
+    def task(self) -> dict[str, Any] | None:
+        """Data from which a checkpoint can make these envs again, if there is any."""
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        """With a `core`, all that stepping changes."""
+        raise NotImplementedError
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def statistics(self) -> dict[str, Any]:
+        """Those of any normalising wrappers, which a policy depends on."""
+        return {}
+
+    def load_statistics(self, statistics: dict[str, Any]) -> None:  # noqa: B027
+        """Gives them to the wrappers that there are."""
+
+    def close(self) -> None:
+        if self.is_owned:
+            self.envs.close()

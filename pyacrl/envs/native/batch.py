@@ -1,0 +1,79 @@
+"""Native envs as a trainer steps them."""
+
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from pyacrl.arrays import Array, Place
+from pyacrl.envs.batch import EnvBatch
+from pyacrl.envs.native.vector import AUTORESET_MODES, NativeVectorEnv
+
+_SAME_STEP = AUTORESET_MODES.index(AutoresetMode.SAME_STEP)
+_NOT_OF_THE_TASK = ("num_envs", "device", "threads", "render_mode", "autoreset_mode")
+
+
+class NativeBatch(EnvBatch):
+    """They reset in the same step, whatever their own mode."""
+
+    envs: NativeVectorEnv
+    width = 4096
+
+    def __init__(self, envs: NativeVectorEnv) -> None:
+        super().__init__(envs)
+        self.name, self.place, self.device = envs.env_id, envs.place, envs.place.name
+        self.gives_masks, self.core, self._moves = envs.has_action_masks, envs.core, -1
+        self.make_copy = lambda count, _, threads: copy_of(envs, count, threads)
+        layout = self.observation_layout
+        shape = (envs.num_envs, *layout.shape)
+        self.observations, self.finals = (envs.place.zeros(shape, layout.dtype) for _ in range(2))
+
+    def probe(self, seed: int) -> None:
+        pass
+
+    def prepare(self, place: Place, reads_masks: bool | None) -> None:
+        table, self.reads_masks = self.envs.table, reads_masks
+        if reads_masks and not self.gives_masks:
+            raise ValueError(f"the agent uses action masks, and {self.name} has none")
+        if reads_masks and table is not None:
+            self.mask_table = table.action_masks, self.envs.state[:, 0]
+
+    @property
+    def masks(self) -> Array | None:  # type: ignore[override]
+        return None if self.mask_table is None else self.envs.action_masks()
+
+    def reset(self, seed: int | None) -> None:
+        self.observations[:] = self.envs.reset(seed=seed)[0]
+
+    def step(self, actions: Array, rewards: Array, terminated: Array, truncated: Array) -> Array:
+        outcome = rewards, terminated, truncated
+        self.core.step(_SAME_STEP, True, actions, self.observations, self.finals, *outcome)
+        return self.finals if self.place.is_gpu or truncated.any() else None
+
+    def resume(self) -> None:
+        self.core = self.envs.core  # a changed keyword makes a new one
+
+    def pause(self) -> None:
+        self.envs.move_count += 1  # so that another agent on the same envs notices
+        self._moves = self.envs.move_count
+
+    def was_moved(self) -> bool:
+        return self._moves != self.envs.move_count
+
+    def task(self) -> dict[str, Any]:
+        return task_of(self.envs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.envs.get_state()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.envs.set_state(state)
+
+
+def copy_of(envs: NativeVectorEnv, count: int, threads: int | None, **changes: Any) -> NativeBatch:
+    batch = NativeBatch(envs.sibling(count, threads=threads or envs.threads, **changes))
+    batch.is_owned = True
+    return batch
+
+
+def task_of(envs: NativeVectorEnv) -> dict[str, Any]:
+    return {key: value for key, value in envs.settings().items() if key not in _NOT_OF_THE_TASK}

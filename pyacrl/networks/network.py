@@ -1,0 +1,115 @@
+"""Runs a policy module: fused where that computes the same thing, and otherwise by autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyacrl.arrays import FLOAT32, Array, require_fit
+from pyacrl.config import Config
+from pyacrl.networks import fused
+from pyacrl.networks.encoding import Encoding, encode
+from pyacrl.networks.protocol import Outputs, run_policy
+from pyacrl.networks.watch import ModuleWatch
+from pyacrl.spaces import Layout
+
+Memory = tuple[Array, Array]  # each env's recurrent state, and whether its episode starts now
+
+
+class Network:
+    """Observations come as a buffer stores them, and results go to the same place."""
+
+    def __init__(
+        self,
+        policy: nn.Module,
+        encoding: Encoding,
+        actions: Layout,
+        device: torch.device,
+        config: Config,
+        threads: int | None = None,
+    ) -> None:
+        self._threads = threads or encoding.threads
+        self.policy, self.encoding, self.actions, self.device = policy, encoding, actions, device
+        self.state_size: int = getattr(policy, "recurrent_state_size", 0)
+        self.core: Any = None  # the native network, if it acts fused
+        self._precision, self._has_critic = config.precision, config.has_critic
+        self._travels_raw = encoding.travels_raw(device.type)
+        self._watch: ModuleWatch | None = None
+
+    def has_changed(self) -> bool:
+        """Since `bind`: users may add a hook or swap a layer at will."""
+        return self._watch is None or self._watch.has_changed()
+
+    def bind(self, core: Any) -> None:
+        """Takes the module as it is now, to act through `core`, or without one by autograd."""
+        self.core, self._watch = core, ModuleWatch(self.policy)
+
+    def fuse(self, slots: fused.Slots, with_actor: bool = True) -> Any:
+        """A native network on these arrays. Raises Unfusable if there is none."""
+        parts, tf32 = fused.parts_of(self.policy), self._precision != "float32"
+        if str(self.device) != self.encoding.place.name:
+            raise fused.Unfusable(f"it has no kernels for {self.device}")
+        settings = self.encoding, self.actions, self._threads, tf32, with_actor, self._has_critic
+        return fused.fuse(parts, slots, *settings)[0]
+
+    def prepare(self) -> None:
+        """Call before acting, whenever the weights may have been touched."""
+        if self.core is None:
+            self.policy.eval()
+        else:
+            self.core.refresh()
+
+    def forward(self, features: Tensor, memory: tuple[Tensor, Tensor] | None = None) -> Outputs:
+        """By autograd, on encoded observations."""
+        settings = self.actions, self._precision, self._has_critic
+        return run_policy(self.policy, features, *settings, memory)
+
+    def act(self, observations: Array, memory: Memory | None = None) -> Outputs:
+        """`forward` with no gradient, for a rollout."""
+        features = observations if self._travels_raw else self.encoding(observations)
+        return self._infer(torch.as_tensor(features, device=self.device).float(), memory)
+
+    def outputs(self, observations: Array, memory: Memory | None = None) -> tuple[Array, ...]:
+        """Logits and None, or means and log standard deviations. Then any recurrent state."""
+        if self.core is not None:
+            actions = self.encoding.place.empty((len(observations), self.actions.width), FLOAT32)
+            self.core.forward(observations, actions, None, None)
+            return actions, self.policy.log_std, None
+        encoding = self.encoding
+        mean, scale = (
+            x if x is None else torch.as_tensor(x) for x in (encoding.mean, encoding.scale)
+        )
+        stored = torch.asarray(observations, copy=True)
+        features = encode(stored, encoding.layout, mean, scale).to(self.device)
+        actions, log_stds, _, state = self._infer(features, memory)
+        return actions, log_stds, state
+
+    def values(
+        self, observations: Array, out: Array, needed: Array = None, memory: Memory | None = None
+    ) -> None:
+        """Rows that are not `needed` may be left as they are."""
+        if self.core is None:
+            out[:] = self.placed(self.act(observations, memory).values)
+        else:
+            self.core.forward(observations, None, out, needed)
+
+    def placed(self, tensor: Tensor) -> Array:
+        return self.encoding.place.cast(tensor, FLOAT32, "the policy's output")
+
+    def state_dict(self) -> dict[str, Any]:
+        weights = dict(self.policy.state_dict())
+        for name, value in weights.items():
+            if not isinstance(value, Tensor):
+                raise TypeError(f"the policy's state {name} must be a tensor to be saved")
+        return weights
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        require_fit(self.policy.state_dict(), state)
+        self.policy.load_state_dict(state)
+
+    def _infer(self, features: Tensor, memory: Memory | None) -> Outputs:
+        if memory is not None:
+            state, starts = (torch.as_tensor(each, device=self.device) for each in memory)
+            memory = state, starts.unsqueeze(0)
+        with torch.no_grad():
+            return self.forward(features, memory)

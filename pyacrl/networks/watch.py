@@ -1,0 +1,78 @@
+"""The one check for a module that has changed. torch lists hooks under private names alone."""
+
+import itertools
+import operator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
+
+_OF_MODULE = operator.attrgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
+_OF_PARAMETER = operator.attrgetter(
+    "requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks"
+)
+
+
+class ModuleWatch:
+    """Cheap enough to ask after every callback and in every `predict`."""
+
+    def __init__(self, policy: nn.Module) -> None:
+        self._modules, self._parameters = [*policy.modules()], [*policy.parameters()]
+        self._members = [d.values() for m in self._modules for d in (m._modules, m._parameters)]
+        self._hooks = [table for module in self._modules for table in _OF_MODULE(module)]
+        self._attributes = [*map(vars, self._modules)]
+        self._marks = self._measure()
+
+    def has_changed(self) -> bool:
+        """In its layers, hooks or parameters. The weights' values do not count."""
+        return self._measure() != self._marks
+
+    def _measure(self) -> list[Any]:
+        return [
+            has_global_hooks(),
+            *map(id, itertools.chain.from_iterable(self._members)),
+            *itertools.chain.from_iterable(self._hooks),
+            *map(len, self._attributes),  # a replaced method is a new one
+            *map(Tensor.data_ptr, self._parameters),
+            *[(a, b and len(b), c and len(c)) for a, b, c in map(_OF_PARAMETER, self._parameters)],
+        ]
+
+
+def plain_state(owner: object) -> list[Any]:
+    """Its numbers, strings and tensor addresses, which a captured graph would freeze."""
+    state: list[Any] = []
+    for name, value in [*vars(owner).items(), *getattr(owner, "_buffers", {}).items()]:
+        if isinstance(value, Tensor):
+            state.append(value.data_ptr())
+        elif isinstance(value, list):
+            state.append(len(value))
+        elif isinstance(value, int | float | str) and name != "training":
+            state.append(repr(value))
+    return state
+
+
+def has_global_hooks() -> bool:
+    return bool(torch_modules._has_any_global_hook())
+
+
+def has_hooks(policy: nn.Module) -> bool:
+    return bool(hooked_module(policy) or hooked_parameter(policy))
+
+
+def hooked_module(policy: nn.Module) -> str | None:
+    """The name of the first with a hook."""
+    found = (name for name, module in policy.named_modules() if any(_OF_MODULE(module)))
+    return next((name or "the policy" for name in found), None)
+
+
+def hooked_parameter(policy: nn.Module) -> str | None:
+    return next((name for name, p in policy.named_parameters() if any(_OF_PARAMETER(p)[1:])), None)
+
+
+def copy_hooks(source: Tensor, target: Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)

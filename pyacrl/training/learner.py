@@ -1,0 +1,225 @@
+"""Turns a rollout into new weights, by the fastest means that computes what the algorithm says."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from pyacrl import losses
+from pyacrl.arrays import copy_arrays
+from pyacrl.config import Config
+from pyacrl.networks.fused import Unfusable, require_plain_gradients
+from pyacrl.networks.network import Network
+from pyacrl.rollout.batch import Batch
+from pyacrl.rollout.buffer import RolloutBuffer
+from pyacrl.rollout.sequences import is_padded, sequence_minibatches
+from pyacrl.training import fusion
+from pyacrl.training.graphs import Graphs, Say
+from pyacrl.training.joint import JointMinibatch
+from pyacrl.training.optimizer import Optimizer
+from pyacrl.training.ranks import Group, Ranks
+
+
+class Algorithm(Protocol):
+    """What training asks of an agent."""
+
+    is_capturable: ClassVar[bool]
+    descends_actor: ClassVar[bool]
+
+    def before_descent(self) -> dict[str, float]: ...
+    def update(self) -> None: ...
+    def fused_update(self) -> fusion.FusedUpdate: ...
+    def scheduled_clip_range(self) -> float: ...
+
+
+def no_preparation(_: object) -> dict[str, float]:
+    return {}
+
+
+class Learner:
+    optimizer: Optimizer
+    graphs: Graphs
+    _bound: tuple[Any, Any]  # a storage, and the native learner on it
+    unfused_because: str | None
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        config: Config,
+        network: Network,
+        buffer: RolloutBuffer,
+        has_gaps: bool,
+        ranks: Ranks,
+        say: Say,
+        shared: Optimizer | None = None,
+    ) -> None:
+        """With `shared`, gradients are taken on a snapshot of its weights, and applied to those."""
+        self.algorithm, self.network, self.buffer = algorithm, network, buffer
+        self._config, self._ranks, self._say, self._shared = config, ranks, say, shared
+        self._is_uneven = has_gaps or is_padded(buffer)
+        self.joint = JointMinibatch(ranks, self._is_uneven) if isinstance(ranks, Group) else None
+        self._definition: list[Any] = []
+        self.version = 0  # counts the changes that `refresh` has found
+        if not any(parameter.requires_grad for parameter in network.policy.parameters()):
+            raise ValueError("the policy has no parameters to train")
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Chooses the engine afresh if the module or the algorithm has changed."""
+        definition = fusion.definition(self.algorithm)
+        if self.network.has_changed() or definition != self._definition:
+            with torch.inference_mode(False):
+                self._bind_optimizer()
+                self._choose_engine()
+            card = self.network.device if self.buffer.place.is_gpu else None
+            self.graphs = Graphs(card, self._config, self.network.policy, self.algorithm, self._say)
+            self._definition, self.version = definition, self.version + 1
+
+    def follow(self, policy: nn.Module, shared: Optimizer) -> None:
+        """Goes on with a new copy of the module whose weights `shared` moves."""
+        self.network.policy, self._shared, self._definition = policy, shared, []
+        self.refresh()
+
+    @property
+    def is_one_call(self) -> bool:
+        """Whether `iterate` can do all that comes between the rollout's start and its metrics."""
+        is_plain = self._definition[-1] is no_preparation and not self._config.normalize
+        return is_plain and self._fused is not None and not self.buffer.place.is_gpu
+
+    def iterate(self, envs: Any, observations: Any, finals: Any) -> None:
+        """Collects from native envs and learns, in one call that needs no GIL."""
+        buffer = self.buffer
+        settings = buffer.gamma, buffer.gae_lambda, self.optimizer.native_settings, self._settings
+        self._core().iterate(envs, observations, finals, *settings)
+        buffer.mark_finished()
+
+    def learn(self) -> dict[str, float]:
+        """From the rollout in the buffer. Returns the algorithm's own metrics."""
+        algorithm, buffer, joint = self.algorithm, self.buffer, self.joint
+        buffer.finish()
+        if joint or not (buffer.place.is_gpu and algorithm.is_capturable):
+            buffer.check()
+        is_idle = buffer.has_gaps and not buffer.valid.any()
+        if is_idle and not joint:
+            return {}
+        measured = algorithm.before_descent()
+        if joint:  # a graph would skip the meetings
+            self._update_jointly(joint, is_idle)
+        else:
+            has_fixed_shape = algorithm.is_capturable and not self._is_uneven
+            self.graphs.run("update", self._update, self._fused is not None, has_fixed_shape)
+        buffer.normalizer.update_observations(buffer.core.add_observations)
+        return measured
+
+    def take_snapshot(self) -> None:
+        """Call before a rollout. The fused engine reads the shared weights by itself."""
+        if self._shared is not None and self._fused is None:
+            with torch.no_grad():
+                torch._foreach_copy_([*self.optimizer.parameters], [*self.optimizer.moved])
+
+    def minibatches(self, batch_size: int | None) -> Iterator[Batch]:
+        buffer, device = self.buffer, self.network.device
+        size = batch_size and -(-batch_size // self._ranks.size)
+        encode = not self.network.encoding.travels_raw(device.type)
+        if buffer.state_size:
+            batches = sequence_minibatches(buffer, size, encode)
+        else:
+            batches = buffer.minibatches(size, encode=encode)
+        batches = (batch.to(device) for batch in batches)
+        if not encode:
+            batches = (x._replace(observations=x.observations.float()) for x in batches)
+        return self.joint.in_step(batches) if self.joint else batches
+
+    def standardize(self, advantages: Tensor) -> Tensor:
+        return (self.joint or losses).standardize(advantages)
+
+    def copy_first_rank(self) -> None:
+        if self.joint:
+            optimizer, statistics = self.optimizer, self.buffer.normalizer.arrays.values()
+            moments = optimizer.first_moment, optimizer.second_moment, optimizer.steps
+            weights = *optimizer.parameters, *self.network.policy.buffers()
+            self._copy([*weights, *moments, *statistics])
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        copy_arrays(self.optimizer.state_dict(), state)
+
+    def _update(self) -> None:
+        if self._fused is None:
+            self.buffer.rewind()
+            self.network.policy.train()
+            return self.algorithm.update()
+        if self._fused is not self.network.core:  # which has held the weights since the rollout
+            self._fused.refresh()
+        self._core().update(
+            self.optimizer.native_settings, self._settings, self.buffer.valid_rows()
+        )
+
+    def _update_jointly(self, joint: JointMinibatch, is_idle: bool) -> None:
+        joint.begin(is_idle)
+        if is_idle:  # it still needs a minibatch to keep step with
+            self.buffer.valid[0, 0] = True
+        self._update()
+        if is_idle:
+            self.buffer.valid[0, 0] = False
+        if running := [*self.network.policy.buffers()]:  # such as a batch norm's means
+            self._copy(running)
+
+    def _copy(self, arrays: list[Any]) -> None:
+        assert isinstance(self._ranks, Group)
+        tensors = [torch.as_tensor(array).detach() for array in arrays]
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
+        with self._ranks.exchange(f"copying a network's arrays of shapes {shapes}"):
+            for tensor in tensors:
+                self._ranks.copy_first(tensor)
+
+    def _core(self) -> Any:
+        """The native learner. A buffer of whole episodes changes its storage with its size."""
+        if self._bound[0] is not (storage := self.buffer.core):
+            self._bound = storage, fusion.bind_learner(self._fused, self.buffer)
+        return self._bound[1]
+
+    def _bind_optimizer(self) -> None:
+        parameters, device = dict(self.network.policy.named_parameters()), self.network.device
+        for name, parameter in parameters.items():
+            if parameter.dtype != torch.float32 or parameter.device != device:
+                raise ValueError(
+                    f"the policy's {name} must be float32 on {device}, "
+                    f"not {parameter.dtype} on {parameter.device}"
+                )
+        if self.version:
+            if [*map(id, parameters.values())] == [*map(id, self.optimizer.parameters)]:
+                return
+            self._say("the policy has new parameters, so the optimiser starts afresh", logging.INFO)
+        self.optimizer = Optimizer(parameters, self._config, self.buffer, self._shared)
+        self.optimizer.join = self.joint.add_up if self.joint else None
+
+    def _choose_engine(self) -> None:
+        algorithm, network, engine = self.algorithm, self.network, self._config.engine
+        acting = learning = reason = None
+        try:
+            if engine == "torch":
+                raise Unfusable("engine='torch' was asked for")
+            acting = network.fuse(slots := self.optimizer.slots())
+            if self.joint:
+                raise Unfusable(f"{self._ranks.size} ranks join their gradients at each step")
+            fusion.require_stock_update(algorithm)
+            require_plain_gradients(network.policy)
+            settings = algorithm.fused_update()._asdict()
+            self._settings = self.buffer.place.backend.UpdateSettings(**settings)
+            learning = acting if algorithm.descends_actor else network.fuse(slots, with_actor=False)
+            self._bound = self.buffer.core, fusion.bind_learner(learning, self.buffer)
+        except Unfusable as obstacle:
+            if engine == "fused":
+                raise ValueError(f"the fused engine cannot be used: {obstacle}") from None
+            learning, reason = None, str(obstacle)
+        network.bind(acting)
+        self._fused, self.unfused_because = learning, reason
+        choice = (
+            f"torch: {reason}{'; rollouts stay fused' if acting else ''}" if reason else "fused"
+        )
+        self._say(f"engine {choice}", logging.INFO)

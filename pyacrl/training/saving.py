@@ -1,0 +1,125 @@
+"""From a checkpoint's tree to the settings and the env of a new agent."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+from torch import nn
+
+from pyacrl.arrays import parse_device
+from pyacrl.checkpoint import container, spaces
+from pyacrl.checkpoint.container import Tree
+from pyacrl.checkpoint.location import checkpoint_at
+from pyacrl.config import CONFIGS
+from pyacrl.envs.batch import EnvBatch
+from pyacrl.envs.native.batch import task_of
+from pyacrl.envs.native.vector import NativeVectorEnv
+from pyacrl.envs.opening import EnvLike
+from pyacrl.files import PathLike
+from pyacrl.networks.default import NETWORK_SETTINGS
+from pyacrl.training import placement
+from pyacrl.training.ranks import job_size, join
+
+# The saved arrays mean something only under these settings.
+_FIXED = (*NETWORK_SETTINGS, "normalize", "optimizer")
+
+
+def describe_env(batch: EnvBatch, env: EnvLike) -> Tree:
+    task = batch.task()
+    if task and isinstance(table := task["env_id"], dict):
+        task["env_id"] = {k: np.array(v) if isinstance(v, list) else v for k, v in table.items()}
+    return {
+        "env": {"name": batch.name, "id": env if isinstance(env, str) else None, "native": task},
+        "observation_space": spaces.describe(batch.observation_space),
+        "action_space": spaces.describe(batch.action_space),
+    }
+
+
+def saved_task(tree: Tree) -> Tree | None:
+    """As `EnvBatch.task` gave it."""
+    task: Tree | None = tree["env"]["native"]
+    if task and isinstance(table := task["env_id"], dict):
+        lists = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in table.items()}
+        return task | {"env_id": lists}
+    return task
+
+
+def require_same_spaces(tree: Tree, batch: EnvBatch) -> None:
+    for role in ("observation", "action"):
+        old, new = spaces.rebuild(tree[f"{role}_space"]), getattr(batch, f"{role}_space")
+        if spaces.outline(old) != spaces.outline(new):
+            raise ValueError(
+                f"the checkpoint has the {role} space {old}, but {batch.name} has {new}"
+            )
+
+
+class Checkpoint:
+    def __init__(self, path: PathLike, distributed: bool = False) -> None:
+        """With `distributed`, rank 0 reads the file for all: it may only just have written it."""
+        ranks, found = join(distributed), None
+        with ranks.together("load a checkpoint"):
+            advice = ": for an agent of each rank's own, pass distributed=False"
+            ranks.require_same({"the checkpoint": os.fspath(path)}, advice)
+            if ranks.rank == 0:
+                found = (file := checkpoint_at(path)), container.read(file)
+            found = ranks.collect("sharing a checkpoint", found)[0]
+        assert found is not None
+        self.path: Path = found[0]
+        self.tree = tree = found[1]
+        self.algorithm: str = tree["algorithm"]
+        config = CONFIGS.get(self.algorithm)
+        known = {field.name for field in dataclasses.fields(config)} if config else set()
+        unknown = [name for name in tree["settings"] if name not in known]
+        if unknown:
+            raise ValueError(
+                f"{path} is from a newer pyacrl ({tree['versions']['pyacrl']}), which knows "
+                f"{unknown[0] if config else self.algorithm!r}: upgrade pyacrl"
+            )
+        # Settings that were added since take their defaults.
+        self.settings = dataclasses.asdict(CONFIGS[self.algorithm](**tree["settings"]))
+
+    def arguments(self, env: EnvLike | None, policy: nn.Module | None, changes: Tree) -> Tree:
+        """For the constructor of an agent that this fits."""
+        if policy is None and self.tree["network"] != "default":
+            raise TypeError(
+                f"{self.path} was saved with a network of your own, and a checkpoint holds no "
+                "code: in Python, pass load() a module of the same shape as policy="
+            )
+        saved = dict(self.settings)
+        if job_size() > 1:  # the card that it names was one rank's
+            saved["device"] = saved["device"].partition(":")[0]
+        try:
+            parse_device(saved["device"])
+        except (RuntimeError, ValueError):  # this machine lacks it, or it is "auto" already
+            saved["device"] = "auto"
+        settings = dataclasses.asdict(CONFIGS[self.algorithm].from_settings(saved | changes))
+        for name in _FIXED:
+            if settings.get(name) != saved.get(name):
+                raise ValueError(f"{name} cannot change: {self.path} has {saved[name]!r}")
+        if isinstance(env, VectorEnv) and "num_envs" not in changes:
+            del settings["num_envs"]
+        kept = {k: v for k, v in settings.items() if policy is None or k not in NETWORK_SETTINGS}
+        return kept | {"env": self._env(settings) if env is None else env, "policy": policy}
+
+    def _env(self, settings: Tree) -> EnvLike:
+        env_id: str | None = self.tree["env"]["id"]
+        if (task := saved_task(self.tree)) is not None:
+            envs = NativeVectorEnv(**task, threads=settings["threads"])
+            if env_id and task_of(NativeVectorEnv(env_id)) == task:
+                return env_id  # the agent puts such envs on whichever device it picks
+            device = "cpu" if settings["device"] == "auto" else settings["device"]
+            count = join(settings["distributed"]).share("num_envs", settings["num_envs"])
+            return envs.sibling(count, device=placement.storage_device(parse_device(device)))
+        if env_id is None:
+            raise TypeError(
+                f"{self.path} was trained on a {self.tree['env']['name']} that was not made from "
+                "an id: pass the env (env= in Python, --env to a command)"
+            )
+        if ":" in env_id:
+            raise TypeError(
+                f"the env of {self.path}, {env_id!r}, would import a module: if you trust it, "
+                "pass that id as the env (env= in Python, --env to a command)"
+            )
+        return env_id

@@ -1,0 +1,171 @@
+"""A collector and a learner, in turn."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from pyacrl import native
+from pyacrl.arrays import Array
+from pyacrl.config import Config, EpisodicConfig
+from pyacrl.envs.batch import EnvBatch
+from pyacrl.rollout.collector import Collector, Work
+from pyacrl.rollout.episodes import EpisodeCollector
+from pyacrl.training.learner import Learner
+from pyacrl.training.loop import Loop
+from pyacrl.training.metrics import Iteration
+from pyacrl.training.ranks import Group, Ranks
+
+# The report's sums over a rollout. Its other entries come from steps that ranks take together.
+_ROLLOUT_SUMS = (
+    *("episodes", "episode_return", "episode_length", "samples"),
+    *("returns", "squared_returns", "advantages", "squared_advantages"),
+)
+
+
+class Trainer:
+    def __init__(
+        self, config: Config, batch: EnvBatch, learner: Learner, seed: int, ranks: Ranks
+    ) -> None:
+        self.batch, self.learner, self._config, self._ranks = batch, learner, config, ranks
+        self.turn = contextlib.nullcontext()
+        parts = batch, learner.network, learner.buffer, seed, self.turn
+        self.collector = (
+            EpisodeCollector(*parts, longest_episode=config.longest_episode)
+            if isinstance(config, EpisodicConfig)
+            else Collector(*parts)
+        )
+        self._fields = native.cpu().REPORT
+        self._of_ranks: list[dict[str, Any]] | None = None  # each rank's collector, to be saved
+        if isinstance(ranks, Group):
+            learner.buffer.normalizer.gather = _gathering(ranks, learner.buffer.check)
+            learner.copy_first_rank()
+
+    @property
+    def current(self) -> "Trainer":
+        """The one that the calling thread works for."""
+        return self
+
+    def run(self, loop: Loop) -> None:
+        ranks, progress, learner, collector = (
+            self._ranks,
+            loop.progress,
+            self.learner,
+            self.collector,
+        )
+        loop.is_verbose &= ranks.rank == 0
+        with ranks.together("learn"), contextlib.ExitStack() as undo:
+            self._of_ranks = None
+            ranks.require_same({"the step count": progress.steps, "the last step": loop.goal})
+            learner.copy_first_rank()
+            undo.callback(collector.pause)
+            collector.resume()
+            goes_on = True
+            while goes_on and progress.steps < loop.goal:
+                self.iterate(progress.steps, loop.count)
+                goes_on = self._announce(loop)
+            self._note_ranks()
+
+    def iterate(self, steps_done: int, count: Callable[[Iteration], None]) -> None:
+        """One rollout and one update."""
+        batch, collector, learner = self.batch, self.collector, self.learner
+        learning_rate = self._config.scheduled("learning_rate", steps_done)
+        learner.optimizer.set_schedule(learning_rate, learner.algorithm.scheduled_clip_range())
+        try:
+            collector.begin()
+            if collector.is_native and collector.has_fixed_size and learner.is_one_call:
+                learner.iterate(batch.core, batch.observations, batch.finals)
+                steps, measured = learner.buffer.n_steps * batch.num_envs, {}
+            else:
+                learner.take_snapshot()
+                steps = collector.collect(self._roll_out)
+                measured = learner.learn()
+            report = dict(zip(self._fields, learner.buffer.report.tolist(), strict=True))
+            if report["fault"] != math.inf:
+                learner.buffer.check()
+        except Exception as error:
+            error.add_note(f"while training on {batch.name}")
+            raise
+        collector.end()
+        if isinstance(ranks := self._ranks, Group):
+            table = ranks.meet("adding up episodes", *(report[name] for name in _ROLLOUT_SUMS))
+            report |= zip(_ROLLOUT_SUMS, map(sum, zip(*table, strict=True)), strict=True)
+        count(Iteration(steps * ranks.size, learning_rate, report, measured))
+
+    def state_dict(self) -> dict[str, Any]:
+        learner, own = self.learner, self.collector.state_dict()
+        return {
+            "policy": learner.network.state_dict(),
+            "optimizer": learner.state_dict(),
+            "statistics": learner.buffer.normalizer.state_dict(),
+            "wrappers": self.batch.statistics(),
+            "random": {"keys": own["keys"]},
+            "episodes": own["episodes"] if self._ranks.size == 1 else None,
+            "ranks": self._of_ranks,
+        }
+
+    def load_state_dict(self, state: dict[str, Any], is_same_run: bool, is_same_task: bool) -> None:
+        """Noise goes on in the same run, and episodes too on the same envs and as many ranks."""
+        learner, ranks, steps = self.learner, self._ranks, state["progress"]["steps"]
+        learner.network.load_state_dict(state["policy"])
+        learner.refresh()
+        learner.load_state_dict(state["optimizer"])
+        learner.buffer.normalizer.load_state_dict(state["statistics"])
+        keys = {name: key ^ ranks.rank for name, key in state["random"]["keys"].items()}
+        own = {"keys": keys, "episodes": state["episodes"] if ranks.size == 1 else None}
+        if len(state.get("ranks") or ()) == ranks.size:
+            own = dict(state["ranks"][ranks.rank])
+        if not (is_same_run and is_same_task and self.collector.is_native):
+            own["episodes"] = None
+        if is_same_run:
+            self.collector.load_state_dict(own)
+        if own["episodes"] is None and steps:  # the run's own seed would replay its first episodes
+            self._reseed(np.random.default_rng([self._config.seed or 0, steps]))
+        self._load_statistics(state["wrappers"])
+        self._note_ranks()
+
+    def close(self) -> None:
+        self.batch.close()
+
+    def _reseed(self, random: np.random.Generator) -> None:
+        self.collector.reseed(int(random.integers(2**30)) + self._ranks.rank * self.batch.num_envs)
+
+    def _load_statistics(self, statistics: dict[str, Any]) -> None:
+        self.batch.load_statistics(statistics)
+
+    def _roll_out(self, work: Work) -> None:
+        is_fused = self.learner.network.core is not None
+        self.learner.graphs.run("rollout", work, is_fused, self.collector.is_native)
+
+    def _announce(self, loop: Loop) -> bool:
+        """False if a callback on any rank asks to stop."""
+        learner, optimizer = self.learner, self.learner.optimizer
+        if loop.callbacks:
+            self.collector.pause()
+        goes_on = loop.announce()
+        if loop.callbacks and goes_on:
+            learner.refresh()
+            self.collector.resume()
+        if not isinstance(self._ranks, Group):
+            return goes_on
+        table = self._ranks.meet("ending an iteration", goes_on, learner.optimizer is not optimizer)
+        if any(is_new for _, is_new in table):  # a callback changed the network
+            learner.copy_first_rank()
+        return all(verdict for verdict, _ in table)
+
+    def _note_ranks(self) -> None:
+        """Lets rank 0 save every rank's envs, until they move again, without asking the others."""
+        if self._ranks.size > 1:
+            self._of_ranks = self._ranks.collect("noting envs", self.collector.state_dict())
+
+
+def _gathering(ranks: Group, check: Callable[[], None]) -> Callable[[Array], Array]:
+    def gather(moments: Array) -> Array:
+        check()  # before another rank takes anything in
+        with ranks.exchange("merging moments"):
+            return ranks.gather(torch.as_tensor(moments))
+
+    return gather
