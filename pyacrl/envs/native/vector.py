@@ -90,7 +90,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         self._ended = place.zeros(count, BOOL)
         self._fault = place.cast([math.inf], FLOAT64, "fault")
         self.core = self._make_core(kind, self.max_episode_steps, self.threads)
-        self.seeds = np.empty((count, 2), INT64)  # the last that each env was given, as words
+        self.seeds: NumpyArray  # the last that each env was given, as words
         self.tags: dict[str, list[Any]] = {}  # the user's own attributes of each env
         self._seed(*seed_words(secrets.randbits(126), count))
         self.render_mode = render_mode
@@ -325,7 +325,9 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         return f"NativeVectorEnv({self.env_id}, num_envs={self.num_envs})"
 
     def _seed(self, words: Array, chosen: Array) -> None:
-        np.copyto(self.seeds, words, where=chosen[:, None])
+        vars(self)["seeds"] = (
+            words if chosen.all() else np.where(chosen[:, None], words, self.seeds)
+        )
         self.core.seed(self.place.cast(words, INT64, "seed"), self.place.cast(chosen, BOOL, "seed"))
 
     def _restart(self, option_values: list[float], mask: Array | None) -> Array:
