@@ -14,8 +14,9 @@ from pyacrl.config import CONFIGS
 @pytest.mark.parametrize("name", CONFIGS)
 def test_each_trainer_learns_cartpole_from_the_command_line(name, run):
     """Far below what the presets reach and far above a random policy's 22, so for any seed."""
+    seed = 1000  # the presets were tuned on 0 to 9
     short = "--total-steps 30000" if name in ("npg", "trpo") else ""
-    code, printed, _ = run(f"train CartPole-v1 --algo {name} --seed 0 --threads 1 {short}")
+    code, printed, _ = run(f"train CartPole-v1 --algo {name} --seed {seed} --threads 1 {short}")
     assert code == 0 and "the tuned preset" in printed and "fused engine" in printed
     assert float(printed.split("episodes: ")[1].split()[0]) > 150
 
@@ -29,7 +30,8 @@ def test_a_seed_repeats_a_run_however_it_is_split(name, env):
     whole = make(0).learn(1).learn(1).learn(1)
     again = make(0).learn(whole.num_timesteps)
     assert torch.equal(flat_weights(whole.policy), flat_weights(again.policy))
-    assert not torch.equal(flat_weights(whole.policy), flat_weights(make(1).learn(1).policy))
+    first, other = (make(seed).learn(1) for seed in (0, 1))
+    assert not torch.equal(flat_weights(first.policy), flat_weights(other.policy))
 
 
 @pytest.mark.parametrize("name", ["REINFORCE", "VPG", "A3C", "NPG", "TRPO"])

@@ -66,9 +66,11 @@ def test_every_trainer_keeps_to_the_masks(name, engine):
     assert not torch.equal(flat_weights(agent.learn(200).policy), before)
     assert 0 < agent.metrics.entropy < 0.8 * np.log(12)
     agent.evaluate(3, deterministic=False)
-    taxi = trainer("Taxi-v4", num_envs=2, engine=engine, **SMALL).learn(200)
+    taxi = trainer("Taxi-v4", num_envs=2, engine=engine, **SMALL)
+    while not taxi.learn(400).metrics.episodes:  # A3C's workers each have envs of their own
+        pass
     assert taxi.evaluate(5, deterministic=False).returns.min() >= -200  # an illegal move costs 10
-    assert not taxi.metrics.episode_return < -200
+    assert taxi.metrics.episode_return >= -200
 
 
 @pytest.mark.parametrize("name", ["NPG", "TRPO"])

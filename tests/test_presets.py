@@ -15,6 +15,7 @@ from pyacrl.presets import all_presets
 
 ROOT = Path(__file__).parents[1]
 PRESETS = [(name, env_id) for name, by_env in all_presets().items() for env_id in by_env]
+SEED = 1000  # the presets were tuned on 0 to 9
 # Far above an untrained policy and below the targets, so for any seed.
 FLOORS = {
     "Acrobot-v1": -120,
@@ -42,7 +43,9 @@ def test_each_preset_is_valid_and_has_a_budget(name, env_id):
 def test_a_preset_learns_on_half_its_budget(name, env_id):
     steps = all_presets()[name][env_id]["total_steps"] // 2
     trainer = getattr(pyacrl, name.upper())
-    agent = trainer.from_preset(env_id, total_steps=steps, seed=0, device="cpu", threads=1).learn()
+    agent = trainer.from_preset(
+        env_id, total_steps=steps, seed=SEED, device="cpu", threads=1
+    ).learn()
     assert agent.engine == "fused"
     assert agent.evaluate(200, max_steps=1000).mean > FLOORS[env_id]
 
