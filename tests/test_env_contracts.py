@@ -173,3 +173,32 @@ def test_a_batchs_step_cannot_be_replaced_since_trainers_do_not_call_it():
 def test_a_single_env_refuses_names_that_would_do_nothing(name):
     with pytest.raises(AttributeError, match=name):
         setattr(singles("CartPole-v1")[0].unwrapped, name, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*already returned terminated")
+@pytest.mark.parametrize(
+    ("env_id", "keywords"),
+    [("CartPole-v1", {}), ("CartPole-v1", {"sutton_barto_reward": True}), ("FrozenLake-v1", {})],
+)
+def test_a_single_env_can_be_stepped_past_its_end(env_id, keywords):
+    seen = []
+    for env in singles(env_id, **keywords):
+        seen.append([])
+        for seed in (0, 1):
+            env.reset(seed=seed)
+            seen[-1] += [np.hstack(env.step(1)[:4]) for _ in range(25)]
+    np.testing.assert_allclose(*seen, atol=1e-5)
+    assert seen[1][-2][-2]
+
+
+def test_a_batch_has_its_envs_methods_for_attributes():
+    ours, theirs = both()
+    for call in [
+        ("set_wrapper_attr", "g", 2.0),
+        ("get_wrapper_attr", "g"),
+        ("has_wrapper_attr", "max_torque"),
+        ("has_wrapper_attr", "missing"),
+    ]:
+        assert ours.call(*call) == theirs.call(*call)
+    with pytest.raises(AttributeError, match="would not change"):
+        ours.set_attr("_elapsed_steps", 199)

@@ -159,6 +159,8 @@ class VecEnv(vec_env.VecEnv):
     ) -> list[Any]:
         if method_name == "get_wrapper_attr":
             return self.get_attr(args[0], indices)
+        if method_name == "has_wrapper_attr":
+            return [self.has_attr(args[0]) for _ in self._get_indices(indices)]
         if method_name == "set_wrapper_attr":
             self.set_attr(args[0], args[1], indices)
             return [True for _ in self._get_indices(indices)]

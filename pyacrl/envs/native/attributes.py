@@ -39,6 +39,14 @@ def read(envs: Envs, name: str) -> Sequence[Any]:
     return [_shared(envs, name)] * envs.num_envs
 
 
+def exists(envs: Envs, name: str) -> bool:
+    try:
+        read(envs, name)
+    except AttributeError:
+        return False
+    return True
+
+
 def write(envs: Envs, name: str, values: Sequence[Any]) -> None:
     """Sets it on each env. Refuses a name of the env's own whose value it would not see."""
     place, table = envs.place, envs.table
@@ -66,7 +74,7 @@ def write(envs: Envs, name: str, values: Sequence[Any]) -> None:
 
 def has_meaning(envs: Envs, name: str) -> bool:
     """Whether the batch, its envs or their counterpart have that name. Any other is the user's."""
-    known = (*envs.type.keywords, *_EPISODIC, *_TIME_LIMIT, "device")
+    known = (*envs.type.keywords, *_EPISODIC, *_TIME_LIMIT, "_elapsed_steps", "device")
     return name in known or name in envs.own_names or name in envs.type.counterpart_names
 
 

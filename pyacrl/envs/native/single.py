@@ -18,7 +18,7 @@ from pyacrl.envs.tables.table import Table
 # These are assigned as on any gymnasium.Env.
 _OWN = (
     *("spec", "metadata", "observation_space", "action_space", "reset", "step", "render", "close"),
-    *("np_random", "_np_random", "_np_random_seed", "_batch"),
+    *("np_random", "_np_random", "_np_random_seed", "_batch", "_has_ended"),
 )
 
 
@@ -43,19 +43,29 @@ class NativeEnv(gymnasium.Env[Any, Any]):
         self.action_space = batch.single_action_space
         self.metadata = {k: v for k, v in batch.metadata.items() if k != "autoreset_mode"}
         vars(self)["render_mode"] = render_mode
+        self._has_ended = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
+        self._has_ended = False
         with self._drawing():
             observations, info = self._batch.reset(options=options)
         return _only(observations), _unbatched(info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        with self._drawing() if self._batch.type.step_draws else contextlib.nullcontext():
-            observations, rewards, terminated, _, info = self._batch.step(np.asarray(action)[None])
-        return _only(observations), rewards.item(), terminated.item(), False, _unbatched(info)
+        batch, had_ended = self._batch, self._has_ended
+        if had_ended:  # Gymnasium's envs go on past their end
+            batch.set_state(batch.get_state() | {"ended": np.zeros(1, bool)})
+        with self._drawing() if batch.type.step_draws else contextlib.nullcontext():
+            observations, rewards, terminated, _, info = batch.step(np.asarray(action)[None])
+        reward, is_terminal = rewards.item(), terminated.item()
+        if is_terminal:
+            self._has_ended = batch.type.has_counterpart
+            if had_ended and batch.env_id == "CartPole-v1":  # a pole that has fallen earns no more
+                reward = min(reward, 0.0)
+        return _only(observations), reward, is_terminal, False, _unbatched(info)
 
     def render(self) -> Any:
         return self._batch.render_one(0)

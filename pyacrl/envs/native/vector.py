@@ -251,6 +251,13 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's attribute, or the result of calling it."""
+        if name == "get_wrapper_attr":
+            return tuple(attributes.read(self, args[0]))
+        if name == "has_wrapper_attr":
+            return (attributes.exists(self, args[0]),) * self.num_envs
+        if name == "set_wrapper_attr":
+            attributes.write(self, args[0], [args[1]] * self.num_envs)
+            return (True,) * self.num_envs
         found = attributes.read(self, name)
         return tuple(each(*args, **kwargs) if callable(each) else each for each in found)
 
