@@ -1,7 +1,7 @@
 """The native Network, Storage and Learner by themselves, against float64 autograd."""
 
-import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -201,16 +201,14 @@ def test_a_network_without_gradients_acts_for_several_storages(any_back_end):
             rig.backend.Learner(network, storage)
 
 
-def test_a_learner_keeps_what_it_borrows_alive(device):
-    rig = Rig(device)
-    moments = rig.zeros(1 + 2 * FEATURES, dtype=torch.float64)
-    rig.encoding = rig.new_encoding(moments=moments, scale=moments[:FEATURES] + 1)
-    storage, arrays = rig.storage()
-    learner = rig.backend.Learner(rig.network(), storage)
-    del storage, moments, rig.encoding
-    gc.collect()
-    rig.step_once(learner)
-    assert arrays["report"][rig.backend.REPORT.index("updates")] == 1
+def test_a_learner_keeps_what_it_borrows_alive():
+    rig = Rig("cpu")
+    borrowed = rig.encoding, rig.network(), rig.storage()[0]
+    learner, references = rig.backend.Learner(*borrowed[1:]), list(map(weakref.ref, borrowed))
+    del borrowed, rig.encoding
+    assert all(reference() for reference in references)
+    del learner
+    assert not any(reference() for reference in references)
 
 
 def test_parts_that_do_not_fit_are_refused():
