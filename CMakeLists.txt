@@ -38,7 +38,7 @@ add_library(bindings OBJECT
   csrc/bindings/arrays.cpp csrc/bindings/encoding.cpp csrc/bindings/env_types.cpp
   csrc/bindings/envs.cpp csrc/bindings/learner.cpp csrc/bindings/network.cpp
   csrc/bindings/returns.cpp csrc/bindings/storage.cpp
-  csrc/net/architecture.cpp csrc/runtime/thread_pool.cpp)
+  csrc/net/architecture.cpp csrc/runtime/thread_chooser.cpp csrc/runtime/thread_pool.cpp)
 target_link_libraries(bindings PUBLIC pybind11::headers Python::Module Threads::Threads
                       ${CMAKE_DL_LIBS})
 set_source_files_properties(csrc/bindings/env_types.cpp PROPERTIES

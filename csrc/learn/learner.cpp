@@ -16,17 +16,20 @@ void Learner::update(const Executor& executor, const Update& update) {
   run_epochs(executor, {update, count.optimizer(), update.selection});
 }
 
-void Learner::run_epochs(const Executor& executor, const Update& update) {
+Index Learner::run_epochs(const Executor& executor, const Update& update) {
   // The host cannot read a GPU's report, so there each kernel checks it.
-  if (!kOnGrid && is_halted(*rollout_.report)) return;
+  if (!kOnGrid && is_halted(*rollout_.report)) return 0;
+  Index samples = 0;
   for (Index epoch = 0; epoch < update.epochs; ++epoch) {
     epoch_->prepare(executor, rollout_, update, epoch);
     for (Index i = 0; i < epoch_->batches(); ++i) {
       const Batch batch = epoch_->batch(i);
       compute_gradient(executor, update, batch);
-      if (executor.interrupted() || !step(executor, update, batch)) return;
+      samples += batch.size;
+      if (executor.interrupted() || !step(executor, update, batch)) return samples;
     }
   }
+  return samples;
 }
 
 void Learner::iterate(const Executor& executor, const Envs& envs, Statistics& statistics,

@@ -26,6 +26,8 @@ class Learner {
  protected:
   Learner(Network&, const Rollout&);
 
+  // Returns how many samples it took gradients of.
+  virtual Index run_epochs(const Executor&, const Update&);
   // Leaves the minibatch's gradient in the parameters, and measures its norm and the loss terms.
   virtual void compute_gradient(const Executor&, const Update&, const Batch&) = 0;
   // Moves the weights down that gradient. False if it is known that the update has stopped.
@@ -34,8 +36,6 @@ class Learner {
   const Rollout rollout_;
 
  private:
-  void run_epochs(const Executor&, const Update&);
-
   Network& network_;
   std::unique_ptr<Epoch> epoch_;
 };

@@ -111,8 +111,7 @@ class Pool {
       return gate >> kJobShift != last_job && worker < threads();
     };
     while (true) {
-      // Long enough to stay awake through the Python code between two native calls.
-      const Clock::time_point deadline = Clock::now() + 200us;
+      const Clock::time_point deadline = Clock::now() + kSpinTime;
       if (!spin(wanted, [&] { return Clock::now() > deadline; })) {
         Sleeper& sleeper = sleepers_[worker];
         std::unique_lock lock(sleeper.mutex);
@@ -163,7 +162,8 @@ Pool* pool = [] {
 }  // namespace
 
 void run_on_pool(const Tasks& tasks, int threads, Interrupt* interrupt) {
-  if (pool->try_run(tasks, std::min(threads, kMaxThreads), interrupt)) return;
+  threads = useful_threads(tasks.count, std::min(threads, kMaxThreads));
+  if (pool->try_run(tasks, threads, interrupt)) return;
   for (Index i = 0; i < tasks.count; ++i) tasks.run(tasks.context, i, 0);
 }
 

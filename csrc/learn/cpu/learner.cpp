@@ -27,6 +27,7 @@ class CpuLearner final : public Learner {
 
  private:
   static constexpr Index kCachedSamples = 16384;
+  static constexpr Index kPasses = 3;  // the cost of a gradient, in forward passes
 
   // Threads write these side by side, so each has a cache line of its own.
   struct alignas(64) Squares {
@@ -40,6 +41,16 @@ class CpuLearner final : public Learner {
     Scratch<float> columns;  // the terms, then the inputs
     const void* upcoming[5 * kTileRows];
   };
+
+  Index run_epochs(const Executor& executor, const Update& update) override {
+    Index samples = 0;
+    network_.timer().run(executor, [&](const Executor& chosen) {
+      samples = Learner::run_epochs(chosen, update);
+      return kPasses * samples;
+    });
+    network_.timer().end_iteration(executor);
+    return samples;
+  }
 
   void compute_gradient(const Executor& executor, const Update& update,
                         const Batch& batch) override {
@@ -59,19 +70,20 @@ class CpuLearner final : public Learner {
       squares_[group].sum = sum;
     };
 
-    run_tasks(executor, tasks, 3 * network_.forward_cost(batch.size), [&](Index task, int worker) {
-      [[maybe_unused]] const FlushSubnormals flush;
-      const int tower = int(task / shards);
-      const auto edge = [&](Index shard) {
-        return least(round_up(batch.size * shard / shards, 16), batch.size);
-      };
-      const Index begin = edge(task % shards), end = edge(task % shards + 1);
-      shards_[task] = differentiate_shard(executor, update.loss, scale, tower, worker,
-                                          batch.samples + begin, end - begin, partials[task]);
-      if (shards > 1) return;
-      for (Index group = 0; group < Index(groups.size()); ++group)
-        if (groups[group].tower == tower) reduce(group);
-    });
+    run_tasks(
+        executor, tasks, network_.forward_cost(kPasses * batch.size), [&](Index task, int worker) {
+          [[maybe_unused]] const FlushSubnormals flush;
+          const int tower = int(task / shards);
+          const auto edge = [&](Index shard) {
+            return least(round_up(batch.size * shard / shards, 16), batch.size);
+          };
+          const Index begin = edge(task % shards), end = edge(task % shards + 1);
+          shards_[task] = differentiate_shard(executor, update.loss, scale, tower, worker,
+                                              batch.samples + begin, end - begin, partials[task]);
+          if (shards > 1) return;
+          for (Index group = 0; group < Index(groups.size()); ++group)
+            if (groups[group].tower == tower) reduce(group);
+        });
     if (shards > 1) network_.each_group(executor, 0.1 * double(shards), reduce);
   }
 

@@ -27,8 +27,11 @@ CpuNetwork::CpuNetwork(const Executor& executor, const Architecture& architectur
 
 void CpuNetwork::refresh(const Executor& executor) {
   scales_.refresh(executor);
-  each_group(executor, 0.1, [&](Index group) {
-    each_chunk(group, [](CpuTower& tower, const Chunk& chunk) { tower.pack(chunk); });
+  timer_.run(executor, [&](const Executor& chosen) {
+    each_group(chosen, 0.1, [&](Index group) {
+      each_chunk(group, [](CpuTower& tower, const Chunk& chunk) { tower.pack(chunk); });
+    });
+    return 0;
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include "net/cpu/tower.h"
 #include "net/network.h"
+#include "runtime/iteration_timer.h"
 #include "runtime/subnormals.h"
 
 namespace pyacrl {
@@ -24,6 +25,8 @@ class CpuNetwork final : public Network {
   int tower_count() const { return int(towers_.size()); }
   CpuTower& tower(int index) { return towers_[index]; }
   const std::vector<Group>& groups() const { return groups_; }
+  // Times all that a training loop does with this network. Its unit of work is one forward pass.
+  IterationTimer& timer() { return timer_; }
   // In nanoseconds, roughly.
   double forward_cost(Index samples) const {
     return double(samples) * (10 + 0.02 * multiplications_);
@@ -59,6 +62,7 @@ class CpuNetwork final : public Network {
   }
 
  private:
+  IterationTimer timer_;
   HeadScales scales_;
   std::vector<CpuTower> towers_;
   double weights_ = 0, multiplications_ = 0;

@@ -54,10 +54,8 @@ void collect_span(const Executor& executor, CpuNetwork& network, const Rollout& 
   }
 }
 
-}  // namespace
-
-void act(const Executor& executor, Network& any, const Rollout& rollout, Index step) {
-  auto& network = static_cast<CpuNetwork&>(any);
+void act_on_threads(const Executor& executor, CpuNetwork& network, const Rollout& rollout,
+                    Index step) {
   network.reserve_workspaces(executor);
   const Index row = step * rollout.envs;
   each_span(executor, rollout.envs, network.forward_cost(rollout.envs),
@@ -68,8 +66,8 @@ void act(const Executor& executor, Network& any, const Rollout& rollout, Index s
             });
 }
 
-void collect(const Executor& executor, Network& any, const Rollout& rollout, const Envs& envs) {
-  auto& network = static_cast<CpuNetwork&>(any);
+void collect_on_threads(const Executor& executor, CpuNetwork& network, const Rollout& rollout,
+                        const Envs& envs) {
   network.reserve_workspaces(executor);
   each_span(executor, rollout.envs, network.forward_cost(rollout.samples()),
             [&](Index first, int count, int worker) {
@@ -78,6 +76,24 @@ void collect(const Executor& executor, Network& any, const Rollout& rollout, con
   // A separate critic steers nothing, so it can wait and take full tiles.
   if (network.tower_count() > 1) network.forward(executor, stored_values(rollout));
   value_unstored(executor, network, rollout, envs.observations, rollout.last_values, nullptr);
+}
+
+}  // namespace
+
+void act(const Executor& executor, Network& any, const Rollout& rollout, Index step) {
+  auto& network = static_cast<CpuNetwork&>(any);
+  network.timer().run(executor, [&](const Executor& chosen) {
+    act_on_threads(chosen, network, rollout, step);
+    return rollout.envs;
+  });
+}
+
+void collect(const Executor& executor, Network& any, const Rollout& rollout, const Envs& envs) {
+  auto& network = static_cast<CpuNetwork&>(any);
+  network.timer().run(executor, [&](const Executor& chosen) {
+    collect_on_threads(chosen, network, rollout, envs);
+    return rollout.samples();
+  });
 }
 
 }  // namespace pyacrl
