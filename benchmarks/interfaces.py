@@ -1,6 +1,7 @@
-"""Times each feature through the interface that users call, beside a peer where one has it."""
+"""Times each feature through the interface that users call, beside a peer's fastest way."""
 
 import argparse
+import math
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ import gymnasium
 import numpy as np
 import sb3_contrib
 import stable_baselines3 as sb3
+import torch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import Logger
@@ -20,13 +22,14 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import pyacrl
 import pyacrl.sb3
-from benchmarks import report
+from benchmarks import machine, report
 from benchmarks.__main__ import PAUSE
 from benchmarks.contenders import inputs
 from benchmarks.timing import Job, compare, repeat, wall_clock
 from examples.pixel_catch import Catch
 
 Setup = Callable[[], Job]
+Rows = dict[str, tuple[Setup, ...]]  # ours, then each way in which a peer does that work
 POLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
 # Sizes that nothing was tuned to.
 ENVS, HIDDEN = 12, (72, 40)
@@ -57,10 +60,30 @@ def training(env: Any, **settings: Any) -> Setup:
     return lambda: repeat(partial(ours(env, **settings).learn, ROLLOUT))
 
 
-def sb3_training(*args: Any, **network: Any) -> Setup:
-    return lambda: repeat(
-        partial(theirs(*args, **network).learn, ROLLOUT, reset_num_timesteps=False)
+def sb3_training(*args: Any, **network: Any) -> tuple[Setup, Setup]:
+    return on_any_threads(
+        lambda: repeat(partial(theirs(*args, **network).learn, ROLLOUT, reset_num_timesteps=False))
     )
+
+
+def on_any_threads(setup: Setup) -> tuple[Setup, Setup]:
+    """On torch's default threads, and on one, which small networks often prefer."""
+
+    def alone(job: Job, units: int) -> None:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        job(units)
+        torch.set_num_threads(threads)
+
+    return setup, lambda: partial(alone, setup())
+
+
+def pool_stepping(env_id: str, count: int) -> Job:
+    import envpool
+
+    envs = envpool.make_gymnasium(env_id, num_envs=count, num_threads=machine.core_count())
+    envs.reset()
+    return inputs.stepping(envs, inputs.random_actions(envs.action_space, count).astype(np.int32))
 
 
 def calling(make: Callable[[], Any], call: Callable[[Any], object]) -> Setup:
@@ -92,24 +115,27 @@ def vec_env_stepping(make: Callable[[str, int], Any], count: int) -> Job:
     return inputs.stepping(envs, inputs.random_actions(envs.action_space, count))
 
 
-def trainers() -> dict[str, tuple[Setup, Setup | None]]:
+def trainers() -> Rows:
     lstm = sb3_contrib.RecurrentPPO, "MlpLstmPolicy"
     return {
-        "plain": (training(POLE), sb3_training(POLE)),
-        "shared trunk": (training(POLE, shared=True), None),
+        "plain": (training(POLE), *sb3_training(POLE)),
+        "shared trunk": (training(POLE, shared=True),),
         "normalised": (
-            training(PENDULUM, normalize=True),
-            sb3_training(VecNormalize(make_vec_env(PENDULUM, ENVS))),
+            training(POLE, normalize=True),
+            *sb3_training(VecNormalize(make_vec_env(POLE, ENVS))),
         ),
         "masks, 500 states": (
             training("Taxi-v4"),
-            sb3_training(MaskedTaxi, sb3_contrib.MaskablePPO),
+            *sb3_training(MaskedTaxi, sb3_contrib.MaskablePPO),
         ),
-        "Python env": (training(POLE, vectorization_mode="sync"), sb3_training(POLE)),
-        "LSTM": (training(POLE, recurrent="lstm"), sb3_training(POLE, *lstm, lstm_hidden_size=64)),
+        "Python env": (training(POLE, vectorization_mode="sync"), *sb3_training(POLE)),
+        "LSTM": (
+            training(POLE, recurrent="lstm", sequence_length=SETTINGS["n_steps"]),
+            *sb3_training(POLE, *lstm, lstm_hidden_size=64),
+        ),
         "CNN, 40x40": (
             training(Catch, hidden=()),
-            sb3_training(FromZero, sb3.PPO, "CnnPolicy", net_arch=[]),
+            *sb3_training(FromZero, sb3.PPO, "CnnPolicy", net_arch=[]),
         ),
     }
 
@@ -123,50 +149,55 @@ class FromZero(Catch):
         return super().step(action - 1)
 
 
-def agents(folder: Path) -> dict[str, tuple[Setup, Setup | None]]:
+def agents(folder: Path) -> Rows:
     agent, model = partial(ours, PENDULUM), partial(theirs, PENDULUM)
     one, many = np.zeros(3, np.float32), np.zeros((10_000, 3), np.float32)
     saved, zipped = folder / "agent", folder / "model.zip"
     agent().save(saved)
     model().save(zipped)
 
-    def both(call: Callable[[Any], object]) -> tuple[Setup, Setup]:
-        return calling(agent, call), calling(model, call)
+    side_by_side = make_vec_env(PENDULUM, 24)  # as ours plays them
+
+    def both(call: Callable[[Any], object]) -> tuple[Setup, ...]:
+        return calling(agent, call), *on_any_threads(calling(model, call))
 
     return {
-        "make an agent": (each_time(agent), each_time(model)),
+        "make an agent": (each_time(agent), *on_any_threads(each_time(model))),
         "predict, 1 observation": both(lambda each: each.predict(one, deterministic=True)),
         "predict, 10,000": both(lambda each: each.predict(many, deterministic=True)),
         "evaluate, 24 episodes": (
             calling(agent, lambda each: each.evaluate(24)),
-            calling(model, lambda each: evaluate_policy(each, each.env, 24)),
+            *on_any_threads(calling(model, lambda each: evaluate_policy(each, side_by_side, 24))),
         ),
         "save": both(lambda each: each.save(folder / "again")),
         "load": (each_time(lambda: pyacrl.load(saved)), each_time(lambda: sb3.PPO.load(zipped))),
     }
 
 
-def envs(own: str | None) -> dict[str, tuple[Setup, Setup | None]]:
+def envs(own: str | None) -> Rows:
     sync = partial(gymnasium.make_vec, vectorization_mode="sync")
 
-    def seeded(make: Callable[[str, int], Any], count: int) -> Setup:
-        return each_time(lambda: make(POLE, count).reset(seed=0))
+    def seeded(count: int, *peers: Callable[[str, int], Any]) -> tuple[Setup, ...]:
+        makers = pyacrl.make_vec, gymnasium.make_vec, *peers
+        return tuple(each_time(lambda m=make: m(POLE, count).reset(seed=0)) for make in makers)
 
-    rows: dict[str, tuple[Setup, Setup | None]] = {
-        "make and seed 1 env": (seeded(pyacrl.make_vec, 1), seeded(sync, 1)),
-        "make and seed 1,000": (seeded(pyacrl.make_vec, 1000), seeded(sync, 1000)),
-        "make and seed 1,000,000": (seeded(pyacrl.make_vec, 10**6), None),
+    rows: Rows = {
+        "make and seed 1 env": seeded(1, sync),
+        "make and seed 1,000": seeded(1000),
+        "make and seed 1,000,000": seeded(10**6),
         "step 1,000,000": (
             stepping(pyacrl.make_vec, POLE, 10**6),
             stepping(gymnasium.make_vec, POLE, 10**6),
         ),
         "step 300, same-step reset": (
             stepping(pyacrl.make_vec, POLE, 300, autoreset_mode="SameStep"),
-            stepping(sync, POLE, 300, vector_kwargs={"autoreset_mode": "SameStep"}),
+            stepping(gymnasium.make_vec, POLE, 300),  # resets a step later, which is no more work
+            partial(pool_stepping, POLE, 300),
         ),
         "step 300, Taxi": (
             stepping(pyacrl.make_vec, "Taxi-v4", 300),
             stepping(sync, "Taxi-v4", 300),
+            partial(pool_stepping, "Taxi-v3", 300),
         ),
         "gymnasium.make, step": (
             partial(single_stepping, f"pyacrl/{PENDULUM}"),
@@ -178,24 +209,23 @@ def envs(own: str | None) -> dict[str, tuple[Setup, Setup | None]]:
         ),
     }
     if own:
-        rows[f"step 300, {own}"] = stepping(pyacrl.make_vec, own, 300), None
-        rows[f"PPO iteration, {own}"] = training(own), None
+        rows[f"step 300, {own}"] = (stepping(pyacrl.make_vec, own, 300),)
+        rows[f"PPO iteration, {own}"] = (training(own),)
     return rows
 
 
-def start_up(folder: Path) -> dict[str, tuple[Setup, Setup | None]]:
-    code = "from {} import PPO; PPO({}'CartPole-v1', n_steps=64).learn(64)"
+def start_up(folder: Path) -> Rows:
+    code = "from {} import PPO; PPO({}, n_steps=64, batch_size=64, n_epochs=10).learn(64)"
     train = f"import tempfile, pyacrl.cli as c; c.main(['train', '{POLE}', '--out', {{}}])"
     return {
         "import": (process("-c", "import pyacrl"), process("-c", "import gymnasium")),
         "first update": (
-            process("-c", code.format("pyacrl", "")),
-            process("-c", code.format("stable_baselines3", "'MlpPolicy', ")),
+            process("-c", code.format("pyacrl", f"'{POLE}', num_envs=1")),
+            process("-c", code.format("stable_baselines3", f"'MlpPolicy', '{POLE}'")),
         ),
-        "pyacrl --help": (process("-m", "pyacrl", "--help"), None),
+        "pyacrl --help": (process("-m", "pyacrl", "--help"),),
         "pyacrl train CartPole-v1": (
             process("-c", train.format(f"tempfile.mkdtemp(dir={str(folder)!r})")),
-            None,
         ),
     }
 
@@ -212,19 +242,20 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         rows = {f"PPO iteration, {name}": pair for name, pair in trainers().items()}
-        for row, pair in (rows | agents(folder) | envs(args.own_env) | start_up(folder)).items():
+        for row, ways in (rows | agents(folder) | envs(args.own_env) | start_up(folder)).items():
             if args.match not in row:
                 continue
             setups = {
-                who: partial(lambda setup: wall_clock(setup()), setup)
-                for who, setup in zip(("pyacrl", "peer"), pair, strict=True)
-                if setup
+                f"peer {i}" if i else "pyacrl": partial(lambda setup: wall_clock(setup()), setup)
+                for i, setup in enumerate(ways)
             }
             results = compare(setups, args.seconds, args.repeats, PAUSE)
             report.print_problems((f"{row}: {who}", each) for who, each in results.items())
             failed |= any(each.error for each in results.values())
-            ratio = report.speedup(*results.values()) if len(results) == 2 else None
-            times = [*map(report.microseconds, results.values()), ""][:2]
+            own, *peers = results.values()
+            fastest = sorted(peers, key=lambda each: each.median or math.inf)[:1]
+            ratio = report.speedup(own, *fastest) if fastest else None
+            times = [*map(report.microseconds, [own, *fastest]), ""][:2]
             table.add_row(row, *times, report.times(ratio))
     report.console.print(table)
     return int(failed)
