@@ -10,6 +10,7 @@ import pyacrl
 from pyacrl import arrays, native
 from pyacrl.config import PPOConfig
 from pyacrl.envs.hosted.moves import MoveWatch
+from pyacrl.envs.hosted.vector import VectorBatch
 from pyacrl.training import placement
 
 META = torch.device("meta")
@@ -92,6 +93,7 @@ def test_an_iteration_keeps_to_the_device_and_never_reads_it(
 def test_masks_memory_and_tensor_envs_never_read_the_device(
     env, recurrent, kernel_calls, monkeypatch
 ):
+    monkeypatch.setattr(VectorBatch, "probe", lambda batch, _: setattr(batch, "device", "meta"))
     monkeypatch.setattr(MoveWatch, "is_learning", False)  # it reads an env in its first steps
     agent = pyacrl.PPO(
         CountingTensors(4, META) if env == "tensors" else env,

@@ -247,7 +247,7 @@ def learn_cartpole(rank):
 def test_two_ranks_learn_with_fused_rollouts(pair):
     """A random policy gets 22."""
     ours, theirs = pair(learn_cartpole)
-    assert ours == theirs and ours[0] > 40 and ours[1] == True and "2 ranks" in ours[2]
+    assert ours == theirs and ours[0] > 40 and ours[1] and "2 ranks" in ours[2]
 
 
 def stop_on_one_rank(rank, how, culprit):

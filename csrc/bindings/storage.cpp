@@ -90,6 +90,10 @@ std::unique_ptr<BoundStorage> make_storage(const BoundEncoding& bound, int steps
   rollout.report = arrays.records<Report>(named["report"], "report", 1);
   if (action_choices > 0 && action_size > 1)
     bind(rollout.component_choices, "component_choices", action_size);
+  if (named.contains("scores")) {
+    bind(rollout.scores, "scores", samples);
+    bind(rollout.game_ends, "game_ends", samples);
+  }
   if (named.contains("action_masks"))
     bind(rollout.action_masks, "action_masks", samples * action_choices);
   if (named.contains("mask_table")) {

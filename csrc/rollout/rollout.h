@@ -43,6 +43,10 @@ struct Rollout {
   void* actions;  // int64 if discrete, else float32
   float *log_probs, *values, *rewards, *final_values, *advantages, *returns, *last_values;
   std::uint8_t *terminated, *truncated, *valid;
+  // Where rewards or endings are changed for training: the env's own, by which episodes are
+  // counted. Null otherwise.
+  const float* scores;
+  const std::uint8_t* game_ends;
   Carry* carries;
 
   Report* report;

@@ -49,17 +49,23 @@ PYACRL_HD void follow_episodes(const Rollout& rollout, double gamma, Index first
       const Index i = t * rollout.envs + first + j;
       const double reward = rollout.rewards[i];
       const bool ended = rollout.terminated[i] | rollout.truncated[i];
-      if (!rollout.valid[i]) continue;
       Carry& carry = carries[j];
-      carry.episode_return += reward;
-      carry.episode_length += 1;
-      carry.discounted_return = gamma * carry.discounted_return + reward;
-      sums.discounted.add(carry.discounted_return);
-      if (!ended) continue;
-      sums.episodes += 1;
-      sums.returns += carry.episode_return;
-      sums.lengths += carry.episode_length;
-      carry = {};
+      if (rollout.valid[i]) {
+        carry.episode_length += 1;
+        carry.discounted_return = gamma * carry.discounted_return + reward;
+        sums.discounted.add(carry.discounted_return);
+        if (ended) carry.discounted_return = 0;
+      } else if (!rollout.scores) {
+        continue;
+      }
+      carry.episode_return += rollout.scores ? rollout.scores[i] : reward;
+      if (!(rollout.scores ? rollout.game_ends[i] : ended)) continue;
+      if (carry.episode_length > 0) {  // a filler step may report the same ending again
+        sums.episodes += 1;
+        sums.returns += carry.episode_return;
+        sums.lengths += carry.episode_length;
+      }
+      carry.episode_return = carry.episode_length = 0;
     }
   }
   for (int j = 0; j < count; ++j) rollout.carries[first + j] = carries[j];
