@@ -52,7 +52,7 @@ def library_of(array: Array) -> Any:
 def require_fit(live: Mapping[str, Array], saved: Mapping[str, Array]) -> None:
     for name in {**live, **saved}:
         has, had = (
-            f"shape {tuple(each[name].shape)}" if name in each else "no place"
+            f"shape {tuple(np.shape(each[name]))}" if name in each else "no place"
             for each in (live, saved)
         )
         if has != had:
@@ -80,7 +80,7 @@ class Place(abc.ABC):
 
     @property
     def backend(self) -> native.Backend:
-        return native.cuda() if self.is_gpu else native.cpu()
+        return native.cpu()
 
     @abc.abstractmethod
     def empty(self, shape: Shape | int, dtype: np.dtype[Any]) -> Array: ...
@@ -150,6 +150,12 @@ class Gpu(Place):
         self._torch = torch
         self.device = device
         self.name = str(device)
+
+    @functools.cached_property
+    def backend(self) -> native.Backend:
+        if self.device.type == "cuda" and (reason := native.cuda().check_device(self.device.index)):
+            raise RuntimeError(f"pyacrl's kernels cannot run on {self.name}: {reason}")
+        return native.cuda()
 
     def empty(self, shape: Shape | int, dtype: np.dtype[Any]) -> Array:
         return self._torch.empty(shape, dtype=torch_dtype(dtype), device=self.device)

@@ -69,7 +69,8 @@ class Config:
     activation: Literal["tanh", "relu"] = "tanh"
     """After each hidden layer."""
     log_std_init: float = 0.0
-    """Log of a Gaussian policy's first standard deviation."""
+    """Log of a Gaussian policy's first standard deviation. For actions far from [-1, 1], it counts
+    in halves of their range."""
     normalize: bool = False
     """Normalise observations and rewards by running statistics."""
     seed: int | None = None
@@ -113,10 +114,10 @@ class Config:
     def is_scheduled(self) -> bool:
         return any(v != "constant" for k, v in vars(self).items() if k.endswith("_schedule"))
 
-    def scheduled(self, name: str, steps: int) -> float:
-        """Setting `name` after `steps` env steps."""
+    def scheduled(self, name: str, steps: int, first: int = 0) -> float:
+        """Setting `name` after `steps` env steps, if its schedule began at step `first`."""
         schedule, start = getattr(self, f"{name}_schedule"), float(getattr(self, name))
-        done = min(steps / self.total_steps, 1)
+        done = (steps - first) / (self.total_steps - first) if steps < self.total_steps else 1
         if schedule == "cosine":
             return start * (1 + math.cos(math.pi * done)) / 2
         return start * (1 - done) if schedule == "linear" else start

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
@@ -40,6 +41,11 @@ def reuse_freed_memory() -> None:
     It holds on to twice the largest block ever freed, counting those of up to 32 MiB.
     """
     np.empty(31 * 2**20, np.uint8)
+
+
+def resident_memory() -> int:
+    """The most bytes that this process has held so far."""
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def host_memory() -> int:

@@ -221,9 +221,12 @@ def _leaves(space: Space, path: Path) -> Iterator[tuple[Path, Any]]:
     elif isinstance(space, (spaces.Box, spaces.MultiBinary, *_INDEXED)):
         yield path, space
     else:
+        where = "".join(f"[{key!r}]" for key in path)
+        advice = "leave it out with gymnasium.wrappers.FilterObservation, or " * bool(path)
         raise TypeError(
-            "the observation space must be a Box, Discrete, MultiDiscrete or MultiBinary, "
-            f"or a Dict or Tuple of them, not {space!r}"
+            "the observation space must be a Box, Discrete, MultiDiscrete or MultiBinary, or a "
+            f"Dict or Tuple of them, but observation{where} is a {type(space).__name__}: "
+            f"{advice}turn it into numbers with a wrapper"
         )
 
 

@@ -60,3 +60,8 @@ class CountingTensors:
         ends = final == 3
         self.count.copy_(final.masked_fill(ends, 0))
         return self.count, final, torch.zeros_like(ends), ends, {"final_obs": final}
+
+
+def logged_episodes(folder):
+    """The rows of Stable-Baselines3's Monitor files there, under their two lines of header."""
+    return sum(len(path.read_text().splitlines()) - 2 for path in folder.glob("*monitor.csv"))

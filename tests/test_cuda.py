@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from oracle import ReferenceLearner, flat_weights, relative_error
+from oracle import NoiseEnv, ReferenceLearner, flat_weights, relative_error
 from test_engines import learn_and_recall_batches
 from torch import nn
 
@@ -95,10 +95,11 @@ def test_an_iteration_waits_for_the_card_only_to_read_its_metrics(engine, recwar
     torch.cuda.set_sync_debug_mode("warn")
     try:
         recwarn.clear()
-        agent.learn(800)
+        agent.learn(4000)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(each.message) for each in recwarn) == 1
+    # And the call itself looks once for a state that the user has written.
+    assert sum("called a synchronizing" in str(each.message) for each in recwarn) == 5 + 1
 
 
 def test_a_changed_attribute_reaches_a_captured_module():
@@ -124,6 +125,11 @@ def test_a_module_that_cannot_be_captured_runs_eagerly(module, reason, caplog):
     assert not graphs(agent).captured
     assert f"the update runs without a CUDA graph: {'it ' if reason else ''}{reason}" in caplog.text
     assert torch.randn(3, device="cuda").isfinite().all()  # torch's generator survived
+    block = torch.empty(2**28, device="cuda")
+    reserved = torch.cuda.memory_reserved()
+    del block
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved - 2**30  # and its allocator
 
 
 @pytest.mark.parametrize("poisoned", ["env", "gradient"])
@@ -147,7 +153,7 @@ def test_a_nan_inside_a_replay_is_raised_before_it_reaches_anything(poisoned, en
 
     before = everything()
     with pytest.raises(
-        ValueError, match="reward of env 2 at step 0" if poisoned == "env" else "gradient"
+        ValueError, match="observation of env 2 at step 0" if poisoned == "env" else "gradient"
     ):
         agent.learn(800)
     assert all(map(torch.equal, before, everything()))
@@ -196,6 +202,27 @@ def test_each_precision_is_as_exact_as_it_says(precision, low, high, engine):
     assert torch.backends.cuda.matmul.fp32_precision == before
 
 
+def test_float32_holds_for_convolutions_too():
+    def make():
+        return NoiseEnv(
+            gymnasium.spaces.Box(0, 255, (4, 40, 40), np.uint8), gymnasium.spaces.Discrete(3)
+        )
+
+    settings = SMALL | {"num_envs": 8, "n_epochs": 1, "batch_size": 64}
+    agent = pyacrl.PPO(make, **settings)
+    reference = ReferenceLearner(agent)
+    reference.update(learn_and_recall_batches(agent), 0, 0.2)
+    assert relative_error(agent.optimizer.gradient, reference.gradient) < 2e-5
+
+
+def test_host_envs_that_are_passed_in_feed_the_card_the_same_run(engine):
+    def train(device):
+        envs = pyacrl.make_vec("Taxi-v4", 100, max_episode_steps=5, device=device)
+        return pyacrl.PPO(envs, **SMALL, engine=engine).learn(2400)
+
+    assert torch.equal(flat_weights(train("cpu").policy), flat_weights(train("cuda").policy))
+
+
 def test_many_tiles_a_block_give_the_reference_gradient():
     settings = SMALL | {"num_envs": 9001, "n_epochs": 1, "batch_size": 10**6, "engine": "fused"}
     agent = pyacrl.PPO("Pendulum-v1", **settings)
@@ -207,7 +234,7 @@ def test_many_tiles_a_block_give_the_reference_gradient():
 def test_auto_takes_the_card_only_for_large_jobs():
     assert pyacrl.PPO("CartPole-v1").device.type == "cpu"
     large = pyacrl.PPO("CartPole-v1", num_envs=4096, n_steps=32, batch_size=32768)
-    assert (large.device.type, large.engine) == ("cuda", "torch")
+    assert (large.device.type, large.engine) == ("cuda", "fused")
     assert large.envs.state.is_cuda and large.buffer.observations.is_cuda
     assert "large enough" in large.device_reason
 

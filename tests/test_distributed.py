@@ -499,3 +499,16 @@ def test_the_users_timeout_also_holds_for_a_group_that_is_only_for_cards(tmp_pat
         pair(abs)  # both are up, so the short timeout is enough to meet
         waited, _ = pair.outcomes(wait_alone_in_a_group_without_a_host_back_end, tmp_path / "next")
     assert "lost touch" in str(waited) and "4000ms" in str(waited)
+
+
+def save_in_a_callback(rank, folder):
+    def make():
+        return pyacrl.PPO("Pendulum-v1", seed=0, normalize=True, n_epochs=1, **SMALL)
+
+    agent = make()
+    agent.learn(256, [lambda m: agent.save(folder / "a") if m.steps == 128 else None] * (rank == 0))
+    return state_of(agent), state_of(pyacrl.load(folder / "a").learn(128))
+
+
+def test_a_save_in_mid_run_resumes_bit_for_bit(pair, tmp_path):
+    assert all(torch.equal(*states) for states in pair(save_in_a_callback, tmp_path))

@@ -7,6 +7,7 @@ from torch import nn
 
 from pyacrl.envs.opening import EnvLike
 from pyacrl.files import PathLike
+from pyacrl.training import fusion
 from pyacrl.training.agent import Agent
 from pyacrl.training.saving import Checkpoint
 
@@ -30,5 +31,10 @@ def load(
         raise TypeError(
             f"{path} was saved by the class {subclass}: call {subclass}.load(), "
             f"or {kind.__name__}.load() to do without what that class changes"
+        )
+    if missing := [x for x in saved.tree.get("replaced", ()) if x not in fusion.replaced(kind)]:
+        raise TypeError(
+            f"{path} was trained with {missing[0]} replaced, and a checkpoint holds no code: "
+            f"replace it on the class first, or call {kind.__name__}.load() and replace it then"
         )
     return kind.from_checkpoint(saved, env, policy=policy, **changes)

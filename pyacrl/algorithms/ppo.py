@@ -54,7 +54,7 @@ class PPO(Agent[PPOConfig]):
         )
 
     def scheduled_clip_range(self) -> float:
-        return self.config.scheduled("clip_range", self.num_timesteps)
+        return self.scheduled("clip_range")
 
     def _kl_limit(self) -> float:
         return 1.5 * (self.config.target_kl or math.inf)

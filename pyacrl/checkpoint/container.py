@@ -17,6 +17,7 @@ Tree = dict[str, Any]
 
 _BLANK = "0" * 64  # stands where the checksum will be, while that is computed
 _ARRAY = "$array"
+_LONGEST_HEADER = 100_000_000  # as in safetensors
 
 
 def encode(tree: Tree) -> bytes:
@@ -44,12 +45,17 @@ def encode(tree: Tree) -> bytes:
 
 def read(path: PathLike) -> Tree:
     """Arrays come back as tensors on the CPU."""
-    data = Path(path).read_bytes()
-    try:
-        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
-        description, checksum = metadata["pyacrl"], str(metadata["sha256"])
-    except (ValueError, LookupError, TypeError):
-        raise ValueError(f"{path} is not a pyacrl checkpoint, or it is cut or corrupt") from None
+    with Path(path).open("rb") as file:
+        try:  # the header alone tells a file that is something else, however large
+            length = int.from_bytes(start := file.read(8), "little")
+            header = file.read(length) if length <= _LONGEST_HEADER else b""
+            metadata = json.loads(header)["__metadata__"]
+            description, checksum = metadata["pyacrl"], str(metadata["sha256"])
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise ValueError(
+                f"{path} is not a pyacrl checkpoint, or it is cut or corrupt"
+            ) from None
+        data = start + header + file.read()
     if hashlib.sha256(_swap_checksum(data, checksum, _BLANK)).hexdigest() != checksum:
         raise ValueError(f"{path} is cut or corrupt: its checksum does not match")
     if (found := json.loads(description)["format"]) > FORMAT:

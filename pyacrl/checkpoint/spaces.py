@@ -1,5 +1,6 @@
 """Gymnasium's spaces as data."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,10 @@ def describe(space: Space) -> Tree:
         case spaces.MultiBinary():
             return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
         case spaces.Dict():  # as lists, since the order counts and a key may be a number
-            return {"type": "Dict", "keys": [*space], "spaces": [*map(describe, space.values())]}
+            keys = [*map(_plain_key, space)]
+            if len(set(keys)) < len(keys):
+                raise TypeError(f"two keys of {space} would be saved alike: rename one")
+            return {"type": "Dict", "keys": keys, "spaces": [*map(describe, space.values())]}
         case spaces.Tuple() | spaces.OneOf():
             kind = "Tuple" if isinstance(space, spaces.Tuple) else "OneOf"
             return {"type": kind, "spaces": [*map(describe, space.spaces)]}
@@ -73,5 +77,15 @@ def outline(space: Space) -> Any:
     if isinstance(space, spaces.Box) and space.dtype != np.uint8:
         return space.shape
     if isinstance(space, spaces.Dict):
-        return [(key, outline(each)) for key, each in space.items()]
+        return [(_plain_key(key), outline(each)) for key, each in space.items()]
     return [*map(outline, space.spaces)] if isinstance(space, spaces.Tuple) else space
+
+
+def _plain_key(key: object) -> Any:
+    """As JSON holds it. An Enum, a tuple and the like go by their text."""
+    key = key.item() if isinstance(key, np.generic) else key
+    if isinstance(key, str | int | None) or (isinstance(key, float) and math.isfinite(key)):
+        return key
+    if " at 0x" in str(key):
+        raise TypeError(f"the key {key!r} has no lasting name to be saved under: use a string")
+    return str(key)

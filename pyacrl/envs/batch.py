@@ -3,7 +3,7 @@
 import abc
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 from gymnasium.vector import VectorEnv
 
@@ -11,6 +11,10 @@ from pyacrl.arrays import HOST, Array, Place
 from pyacrl.spaces import action_layout, observation_layout
 
 Vector = VectorEnv[Any, Any, Any]
+
+
+class EnvsMoved(Exception):
+    """A step has shown that someone else has reset or stepped the envs."""
 
 
 class EnvBatch(abc.ABC):
@@ -21,8 +25,9 @@ class EnvBatch(abc.ABC):
 
     # What it declares.
     name: str
-    gives_masks = False  # known after `probe`, like the next
+    gives_masks = False  # known after `probe`, like the next three
     device = "cpu"
+    gives_tensors = has_statistics = False
     place: Place = HOST  # of the arrays that `step` takes
     has_gaps = False  # a step may only reset an env, and is then no experience
     width = 1  # how many copies evaluation gains from stepping side by side
@@ -37,10 +42,14 @@ class EnvBatch(abc.ABC):
     masks: Array | None = None
     finals: Array = None  # with a `core`, where kernels leave final observations
     fillers: Array | None = None  # envs that the last step only reset; None if there are none
+    # Where wrappers change them for training: the last step's own rewards and endings.
+    scores: Array | None = None
+    game_ends: Array | None = None
 
     def __init__(self, envs: Vector) -> None:
         self.envs, self.num_envs = envs, envs.num_envs
         self.is_owned = False  # it was made here, and is closed here
+        self.is_paused = True
         self.observation_space: Any = envs.single_observation_space
         self.action_space: Any = envs.single_action_space
         self.observation_layout = observation_layout(self.observation_space)
@@ -65,12 +74,16 @@ class EnvBatch(abc.ABC):
         Returns where truncated episodes stopped, or None if there surely are none.
         """
 
-    def resume(self) -> None:  # noqa: B027
-        """Call when control comes from the user's code."""
+    def end_rollout(self) -> None:  # noqa: B027
+        """Call when the steps so far have been learnt from."""
 
-    @abc.abstractmethod
+    def resume(self) -> None:
+        """Call when control comes from the user's code."""
+        self.is_paused = False
+
     def pause(self) -> None:
         """Call before it goes back."""
+        self.is_paused = True
 
     @abc.abstractmethod
     def was_moved(self) -> bool:
@@ -81,14 +94,48 @@ class EnvBatch(abc.ABC):
         """Two batches that step the same envs have a number in common here."""
         return {id(self.envs.unwrapped)}
 
-    def copy(self, count: int, seed: int, threads: int | None = None) -> "EnvBatch":
-        """New envs like these."""
-        assert self.make_copy is not None
-        return self.make_copy(count, seed, threads)
+    @property
+    def time_limit(self) -> int:
+        """The most steps of an episode, or 0 if no limit is known."""
+        return 0
+
+    @property
+    def is_closed(self) -> bool:
+        return self.envs.closed
+
+    def owned(self) -> Self:
+        self.is_owned = True
+        return self
+
+    def copy(self, count: int, seed: int, threads: int | None = None) -> "EnvBatch | None":
+        """New envs like these as they are now, or None if these exist only once."""
+        batch = self.make_copy(count, seed, threads) if self.make_copy else None
+        if batch is not None and (shared := batch.identity & self.identity):
+            self.make_copy = None  # the function gave the very same env again
+            self.disown(shared)
+            return None
+        if batch is not None:
+            batch.follow(self)
+        return batch
+
+    def disown(self, identity: set[int]) -> None:  # noqa: B027
+        """Those envs have turned out to be the user's."""
+
+    def edits(self) -> list[Any]:
+        """What the user has set on each env since it was made."""
+        return []
+
+    def follow(self, original: "EnvBatch") -> None:  # noqa: B027
+        """Takes up the edits of the batch that this is a copy of."""
+
+    def guarding_files(self) -> contextlib.AbstractContextManager[bool]:
+        """Envs made meanwhile cannot harm the files that these write to. Gives whether any are."""
+        return contextlib.nullcontext(False)
 
     @contextlib.contextmanager
-    def evaluating(self, trained_on: "EnvBatch") -> Iterator[None]:
-        """Meanwhile the envs show a policy what those that it was trained on would."""
+    def evaluating(self, learnt: dict[str, Any]) -> Iterator[None]:
+        """Meanwhile the envs normalise by `learnt`, the training envs' `statistics`."""
+        self.require_wrappers_for(learnt)
         self.resume()
         try:
             yield
@@ -110,8 +157,15 @@ class EnvBatch(abc.ABC):
         """Those of any normalising wrappers, which a policy depends on."""
         return {}
 
-    def load_statistics(self, statistics: dict[str, Any]) -> None:  # noqa: B027
-        """Gives them to the wrappers that there are."""
+    def load_statistics(self, saved: dict[str, Any]) -> None:
+        self.require_wrappers_for(saved)
+
+    def require_wrappers_for(self, learnt: dict[str, Any]) -> None:
+        if "obs_rms" in learnt and "obs_rms" not in self.statistics():
+            raise ValueError(
+                f"the policy was trained under NormalizeObservation, and {self.name} has no such "
+                "wrapper to take its statistics: wrap it as the training env was"
+            )
 
     def close(self) -> None:
         if self.is_owned:

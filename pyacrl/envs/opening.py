@@ -16,28 +16,32 @@ from pyacrl.envs.hosted.tensors import TensorEnv, TensorVectorEnv
 from pyacrl.envs.hosted.vector import VectorBatch
 from pyacrl.envs.hosted.workers import WorkerBatch, WorkerEnvs
 from pyacrl.envs.native.batch import NativeBatch, copy_of
-from pyacrl.envs.native.catalog import native_envs
+from pyacrl.envs.native.stock import native_settings
 from pyacrl.envs.native.vector import NativeVectorEnv
 
-EnvLike = str | Callable[[], Env] | Vector | TensorEnv
+EnvLike = str | Env | Callable[[], Env] | Vector | TensorEnv
+
+# More than these take minutes to make. Native envs have no limit but memory.
+_MOST_ENVS, _MOST_WORKERS, _MOST_EMULATORS = 100_000, 1024, 4096
 
 
-def open_batch(
-    env: EnvLike,
-    mode: str,
-    count: int,
-    seed: int,
-    threads: int | None,
-    for_training: bool = True,
-) -> EnvBatch:
+def open_batch(env: EnvLike, mode: str, count: int, seed: int, threads: int | None) -> EnvBatch:
     """A ready batch as it is; otherwise `count` new envs. `mode` is `vectorization_mode`."""
     if (envs := ready(env)) is not None:
         return _batch_of(envs)
-    if isinstance(env, gymnasium.Env) or not (isinstance(env, str) or callable(env)):
+    if isinstance(env, gymnasium.Env):
+        if count > 1 or mode not in ("auto", "sync"):
+            raise ValueError(
+                f"an env that exists once cannot serve num_envs={count} or workers: "
+                "pass a function that makes a new one, such as lambda: gymnasium.make(...)"
+            )
+        return LocalBatch(lambda: env, 1).owned()
+    if not (isinstance(env, str) or callable(env)):
         raise TypeError(
-            "env must be an id, a function that makes a gymnasium.Env (such as "
-            f"lambda: gymnasium.make(...)), a vector env or a tensor env, not {env!r}"
+            "env must be an id, a gymnasium.Env, a function that makes one, a vector env or a "
+            f"tensor env, not {env!r}"
         )
+    require_makeable(env, mode, count)
     make = functools.partial(make_one, env)
     if isinstance(env, str) and pools.is_atari(env):
         if mode != "auto":
@@ -45,20 +49,32 @@ def open_batch(
         extras.require("ale_py", "atari")
         if env.removeprefix("ale_py:") not in gymnasium.registry:
             raise _unknown(env)
-        batch = _batch_of(pools.open_atari(env, count, threads, for_training))
-    elif mode == "envpool":
-        batch = _batch_of(pools.open_pool(env, count, threads, seed))
-    elif is_native(env, mode):
-        batch = _batch_of(NativeVectorEnv(str(env), count, threads=threads))
-    else:
-        batch = _batch_of(WorkerEnvs(make, count)) if mode == "async" else LocalBatch(make, count)
-    batch.is_owned = True
-    batch.make_copy = batch.make_copy or functools.partial(open_batch, env, mode)
-    return batch
+        return _batch_of(pools.open_atari(env, count, threads)).owned()
+    if mode == "envpool":
+        return _batch_of(pools.open_pool(env, count, threads, seed)).owned()
+    if (settings := _native_settings(env, mode)) is not None:
+        return _batch_of(NativeVectorEnv(str(env), count, threads=threads, **settings)).owned()
+    batch = (
+        WorkerBatch(WorkerEnvs(make, count, seed)) if mode == "async" else LocalBatch(make, count)
+    )
+    batch.make_copy = functools.partial(open_batch, env, mode)
+    return batch.owned()
+
+
+def require_makeable(env: EnvLike, mode: str, count: int) -> None:
+    kind, most = "in this process", _MOST_ENVS
+    if mode == "async" or pools.is_atari(env):
+        kind, most = ("in workers", _MOST_WORKERS) if mode == "async" else ("", _MOST_EMULATORS)
+    if count > most and ready(env) is None and not is_native(env, mode):
+        raise ValueError(f"num_envs must be at most {most:,} for this env {kind}".rstrip())
 
 
 def is_native(env: object, mode: str) -> bool:
-    return mode == "auto" and isinstance(env, str) and env in native_envs()
+    return _native_settings(env, mode) is not None
+
+
+def _native_settings(env: object, mode: str) -> dict[str, Any] | None:
+    return native_settings(env) if mode == "auto" and isinstance(env, str) else None
 
 
 def ready(env: Any) -> Vector | None:
@@ -96,8 +112,9 @@ def _batch_of(envs: Vector) -> EnvBatch:
         return drawn
     if isinstance(envs.unwrapped, AsyncVectorEnv):
         return WorkerBatch(envs)
-    is_pool = pools.is_pool(envs) or hasattr(envs.unwrapped, "ale")
-    return pools.PoolBatch(envs) if is_pool else VectorBatch(envs)
+    if type(envs.unwrapped).__name__ == "AtariVectorEnv":
+        return pools.AtariBatch(envs)
+    return pools.PoolBatch(envs) if pools.is_pool(envs) else VectorBatch(envs)
 
 
 def _unknown(env_id: str) -> ValueError:

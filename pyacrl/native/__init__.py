@@ -46,7 +46,7 @@ def cpu() -> Backend:
 @functools.cache
 def cuda() -> Backend:
     if not is_built("cuda"):
-        raise RuntimeError("pyacrl was built without CUDA: reinstall it with nvcc on the PATH")
+        raise RuntimeError("pyacrl was built without CUDA: reinstall it with nvcc 12 or newer")
     return _load("cuda")
 
 

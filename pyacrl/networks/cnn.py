@@ -38,10 +38,12 @@ class Convolutions(nn.Module):
         self.has_channels_last, channels, *sides = _axes(shape)
         plan, self.width = _NATURE if min(sides) >= _NATURE_SIDE else _SMALL
         layers: list[nn.Module] = []
+        self.activations = 0  # of one image, in the convolutions
         for outputs, kernel, stride, padding in plan:
             make = functools.partial(nn.Conv2d, channels, outputs, kernel, stride, padding)
             layers += orthogonal(make, math.sqrt(2), generator), nn.ReLU(inplace=True)
             channels, sides = outputs, [(n + 2 * padding - kernel) // stride + 1 for n in sides]
+            self.activations += channels * math.prod(sides)
         inputs = channels * math.prod(sides)
         HOST.require_memory(40 * inputs * self.width, f"a network for images of shape {shape}")
         reduction = linear(inputs, self.width, math.sqrt(2), generator)

@@ -27,6 +27,8 @@ class Parts(NamedTuple):
     actor: nn.Module
     critic: nn.Module | None
     log_std: nn.Parameter | None
+    action_offset: Tensor | None = None
+    action_scale: Tensor | None = None
 
 
 def slot(
@@ -51,7 +53,9 @@ def require_plain_gradients(policy: nn.Module) -> None:
 def require_plain_modules(policy: nn.Module) -> None:
     if watch.has_global_hooks():
         raise Unfusable("a global module hook is registered")
-    replaced = (name for name, module in policy.named_modules() if "forward" in vars(module))
+    if patched := watch.LAYERS.replaced():
+        raise Unfusable(f"{patched[0]} is replaced")
+    replaced = (name for name, module in policy.named_modules() if watch.is_patched(module))
     if (name := watch.hooked_module(policy) or next(replaced, None)) is not None:
         raise Unfusable(f"{name or 'the policy'} has a hook or a replaced forward")
 
@@ -60,7 +64,7 @@ def parts_of(policy: nn.Module) -> Parts:
     if type(policy) is not MlpPolicy:
         raise Unfusable(f"the policy is a {type(policy).__name__}, not a plain MlpPolicy")
     require_plain_modules(policy)
-    return Parts(policy.trunk, policy.actor, policy.critic, policy.log_std)
+    return Parts(*(getattr(policy, name) for name in Parts._fields))
 
 
 def fuse(
@@ -120,7 +124,13 @@ def fuse(
     activation = _ACTIVATIONS[activations.pop()] if activations else "tanh"
     try:
         core = encoding.place.backend.Network(
-            encoding.core, towers=towers, activation=activation, tf32=tf32, threads=threads
+            encoding.core,
+            towers=towers,
+            activation=activation,
+            tf32=tf32,
+            threads=threads,
+            action_offset=policy.action_offset,
+            action_scale=policy.action_scale,
         )
     except ValueError as error:
         raise Unfusable(str(error)) from None

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ from pyacrl.spaces import action_layout, observation_layout
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
+_RANGE = ("action_offset", "action_scale")
+_UNBOUNDED = 1e30  # the largest float stands for no bound
 ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
 
@@ -22,8 +25,12 @@ class MlpPolicy(nn.Module):
     """`trunk`, then `actor` and `critic`. The hidden layers are in the trunk if it is shared.
 
     Returns (logits, values) for discrete actions and (means, log_std, values) for a Box.
-    With `critic=False` there are no values.
+    With `critic=False` there are no values. Where a Box lies far from [-1, 1], the actor's outputs
+    are stretched over it by `action_offset` and `action_scale`.
     """
+
+    action_offset: Tensor | None
+    action_scale: Tensor | None
 
     def __init__(
         self,
@@ -61,13 +68,55 @@ class MlpPolicy(nn.Module):
         )
         initial = torch.full((actions.width,), float(log_std_init), dtype=torch.float32)
         self.log_std = None if actions.choices else nn.Parameter(initial)
+        for name, values in zip(_RANGE, action_range(action_space), strict=True):
+            self.register_buffer(name, values)
+        self.trained_under: dict[str, Any] = {}
 
     def forward(self, observations: Tensor, with_critic: bool = True) -> tuple[Tensor, ...]:
         features = self.trunk(flat(observations))
+        actions, critic = self.act(features), self.critic if with_critic else None
+        return actions if critic is None else (*actions, critic(features).squeeze(-1))
+
+    def act(self, features: Tensor) -> tuple[Tensor, ...]:
+        """From the trunk's outputs to logits, or to means and log_std in the env's units."""
         outputs = self.actor(features)
-        critic = self.critic if with_critic else None
-        values = () if critic is None else (critic(features).squeeze(-1),)
-        return (outputs, *values) if self.log_std is None else (outputs, self.log_std, *values)
+        if self.log_std is None:
+            return (outputs,)
+        if self.action_scale is None or self.action_offset is None:
+            return outputs, self.log_std
+        means = self.action_offset + self.action_scale * outputs.float()
+        return means, self.log_std + self.action_scale.log()
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
+        """Weights bring the range that they were trained for, or the lack of one."""
+        if self.log_std is not None and f"{prefix}log_std" in state:
+            for name in _RANGE:
+                if (saved := state.get(prefix + name)) is None or getattr(self, name) is None:
+                    setattr(self, name, saved if saved is None else torch.empty_like(self.log_std))
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["_buffers"] = dict.fromkeys(_RANGE) | state["_buffers"]  # a pickle may have none
+        super().__setstate__(state)
+
+
+def action_range(space: spaces.Space[Any]) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """The offset and the scale that take [-1, 1] to each action's bounds.
+
+    Bounds that a unit Gaussian explores as they are need neither.
+    """
+    if not isinstance(space, spaces.Box):
+        return None, None
+    low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
+    is_bounded = np.maximum(-low, high) < _UNBOUNDED
+    nearest = np.clip(0, low, high)
+    low, high = np.where(is_bounded, low, nearest - 1), np.where(is_bounded, high, nearest + 1)
+    fits = (low >= -3) & (low <= 0) & (high >= 0) & (high <= 3) & (high - low >= 0.5)
+    offset = np.where(is_bounded, (low + high) / 2 * ~fits, nearest)
+    scale = np.where(fits | (low == high) | ~is_bounded, 1, (high - low) / 2)
+    if not offset.any() and (scale == 1).all():
+        return None, None
+    return torch.tensor(offset, dtype=torch.float32), torch.tensor(scale, dtype=torch.float32)
 
 
 def flat(batch: Tensor) -> Tensor:

@@ -74,7 +74,10 @@ class Network:
         if self.core is not None:
             actions = self.encoding.place.empty((len(observations), self.actions.width), FLOAT32)
             self.core.forward(observations, actions, None, None)
-            return actions, self.policy.log_std, None
+            mlp: Any = self.policy
+            if mlp.action_scale is None:
+                return actions, mlp.log_std, None
+            return actions, mlp.log_std + mlp.action_scale.log(), None
         encoding = self.encoding
         mean, scale = (
             x if x is None else torch.as_tensor(x) for x in (encoding.mean, encoding.scale)
@@ -97,14 +100,15 @@ class Network:
         return self.encoding.place.cast(tensor, FLOAT32, "the policy's output")
 
     def state_dict(self) -> dict[str, Any]:
-        weights = dict(self.policy.state_dict())
-        for name, value in weights.items():
-            if not isinstance(value, Tensor):
-                raise TypeError(f"the policy's state {name} must be a tensor to be saved")
-        return weights
+        return dict(self.policy.state_dict())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        require_fit(self.policy.state_dict(), state)
+        def weights(each: dict[str, Any]) -> dict[str, Any]:
+            """An MlpPolicy takes on the action range that it is given."""
+            own = ("action_offset", "action_scale")
+            return {k: v for k, v in each.items() if torch.is_tensor(v) and not k.endswith(own)}
+
+        require_fit(weights(self.policy.state_dict()), weights(state))
         self.policy.load_state_dict(state)
 
     def _infer(self, features: Tensor, memory: Memory | None) -> Outputs:

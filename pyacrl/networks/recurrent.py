@@ -69,6 +69,5 @@ class RecurrentPolicy(nn.Module):
         outputs, states = zip(*(memory(inputs, own, starts) for memory, own in pairs), strict=True)
         features = [heads.trunk(each) for each in outputs]
         assert heads.critic is not None
-        spread = () if heads.log_std is None else (heads.log_std,)
         values = heads.critic(features[-1]).squeeze(-1)
-        return heads.actor(features[0]), *spread, values, torch.cat(states, 1)
+        return *heads.act(features[0]), values, torch.cat(states, 1)

@@ -4,8 +4,19 @@ import itertools
 import operator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
+
+from pyacrl.networks import mlp, protocol
+from pyacrl.stock import Definitions
+
+# What the fused engine's forward pass stands in for.
+LAYERS = Definitions(
+    *((kind, "forward") for kind in (nn.Sequential, nn.Linear, nn.Tanh, nn.ReLU)),
+    *((mlp.MlpPolicy, "forward", "act"), (mlp, "flat"), (protocol, "run_policy")),
+    *((nn.functional, "linear", "relu"), (torch, "tanh", "relu")),
+)
 
 _OF_MODULE = operator.attrgetter(
     "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
@@ -20,7 +31,10 @@ class ModuleWatch:
 
     def __init__(self, policy: nn.Module) -> None:
         self._modules, self._parameters = [*policy.modules()], [*policy.parameters()]
-        self._members = [d.values() for m in self._modules for d in (m._modules, m._parameters)]
+        self._members: list[Any] = [
+            d.values() for m in self._modules for d in (m._modules, m._parameters)
+        ]
+        self._members += [m._buffers.values() for m in self._modules if type(m) is mlp.MlpPolicy]
         self._hooks = [table for module in self._modules for table in _OF_MODULE(module)]
         self._attributes = [*map(vars, self._modules)]
         self._marks = self._measure()
@@ -32,6 +46,7 @@ class ModuleWatch:
     def _measure(self) -> list[Any]:
         return [
             has_global_hooks(),
+            LAYERS.now(),
             *map(id, itertools.chain.from_iterable(self._members)),
             *itertools.chain.from_iterable(self._hooks),
             *map(len, self._attributes),  # a replaced method is a new one
@@ -51,6 +66,24 @@ def plain_state(owner: object) -> list[Any]:
         elif isinstance(value, int | float | str) and name != "training":
             state.append(repr(value))
     return state
+
+
+def signature(policy: nn.Module) -> list[Any]:
+    """Stays the same for as long as its settings could build the module again."""
+    plain = [
+        {
+            k: v
+            for k, v in vars(each).items()
+            if isinstance(v, int | float | str) and k != "training"
+        }
+        for each in policy.modules()
+    ]
+    altered = has_hooks(policy), any(map(is_patched, policy.modules())), LAYERS.replaced()
+    return [repr(policy), [name for name, _ in policy.named_parameters()], plain, altered]
+
+
+def is_patched(module: nn.Module) -> bool:
+    return not vars(module).keys().isdisjoint(("forward", "act"))
 
 
 def has_global_hooks() -> bool:

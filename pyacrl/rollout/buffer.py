@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _SCALARS = ("rewards", "values", "log_probs", "final_values", "advantages", "returns")
 _FLAGS = ("terminated", "truncated", "valid")
-_OPTIONAL = ("action_masks", "episode_starts", "sequence_states")
+_OPTIONAL = ("action_masks", "episode_starts", "sequence_states", "scores", "game_ends")
 _STEP_FIELDS = ("observations", "actions", *_SCALARS, *_FLAGS, *_OPTIONAL)
 
 
@@ -45,9 +45,11 @@ class RolloutBuffer:
     truncated: Array
     valid: Array
     last_values: Array
-    action_masks: Array  # these three are None unless they were asked for
+    action_masks: Array  # these five are None unless they were asked for
     episode_starts: Array
     sequence_states: Array
+    scores: Array  # the env's own rewards and endings, by which episodes are then counted
+    game_ends: Array
     key: Array  # of this rollout's action noise and shuffles
     carries: Array  # each env's return, length and discounted return so far
     report: Array  # the kernels' totals for this rollout
@@ -66,6 +68,7 @@ class RolloutBuffer:
         action_masks: bool = False,
         state_size: int = 0,
         sequence_length: int = 32,
+        scores: bool = False,
         seed: int | None = None,
         device: "str | torch.device" = "cpu",
         threads: int | None = None,
@@ -79,6 +82,7 @@ class RolloutBuffer:
         self.is_masked = checks.flag("action_masks", action_masks)
         if self.is_masked and not self.action_layout.choices:
             raise ValueError("action masks need discrete actions; set action_masks=False")
+        self._has_scores = checks.flag("scores", scores)
         self.state_size = checks.integer("state_size", state_size, 0)
         self.sequence_length = min(checks.integer("sequence_length", sequence_length), self.n_steps)
         self.place, self._threads = place_of(device), machine.thread_count(threads)
@@ -156,6 +160,8 @@ class RolloutBuffer:
         }
         if self.is_masked:
             plan["action_masks"] = (*grid, acted.choices), BOOL
+        if self._has_scores:
+            plan["scores"], plan["game_ends"] = (grid, FLOAT32), (grid, BOOL)
         if self.state_size:
             states = (self.num_envs, self.state_size)
             plan["episode_starts"] = grid, BOOL

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pyacrl.arrays import BOOL, FLOAT32, Array, copy_arrays, to_numpy
-from pyacrl.envs.batch import EnvBatch
+from pyacrl.envs.batch import EnvBatch, EnvsMoved
 from pyacrl.networks.network import Memory, Network
 from pyacrl.rollout.buffer import RolloutBuffer
 
@@ -34,7 +34,6 @@ class Collector:
         self._target = self._make_target()
         self._seed: int | None = seed  # for the first reset only
         self._is_in_step = False  # the envs are where the last rollout left them
-        self._is_paused = True
         place, count = buffer.place, batch.num_envs
         self._is_near = batch.place.name == place.name
         self._rows = [batch.place.zeros(count, dtype) for dtype in (FLOAT32, BOOL, BOOL)]
@@ -54,11 +53,9 @@ class Collector:
         """Call when control comes from the user's code, which may have used the envs."""
         self._notice_moves()
         self.batch.resume()
-        self._is_paused = False
 
     def pause(self) -> None:
-        if not self._is_paused:
-            self._is_paused = True
+        if not self.batch.is_paused:
             self.batch.pause()
 
     def begin(self) -> None:
@@ -71,12 +68,17 @@ class Collector:
         self._is_in_step = False
 
     def end(self) -> None:
+        self.batch.end_rollout()
         self._is_in_step = True
 
     def collect(self, run: Runner) -> int:
         """Returns the env steps taken. A GPU only has the work queued."""
         self._target.discard()
-        run(self._fill)
+        try:
+            run(self._fill)
+        except EnvsMoved:
+            self.begin()
+            run(self._fill)
         return self._target.n_steps * self.batch.num_envs
 
     def restart(self) -> None:
@@ -116,7 +118,7 @@ class Collector:
         return {"rollout": self.buffer.key}
 
     def _notice_moves(self) -> None:
-        if self._is_paused and self._is_in_step and self.batch.was_moved():
+        if self.batch.is_paused and self._is_in_step and self.batch.was_moved():
             self._is_in_step = False
 
     def _fill(self) -> None:
@@ -176,6 +178,9 @@ class Collector:
             finals = batch.step(actions, *self._rows)
             rows = map(buffer.as_row, ("rewards", "terminated", "truncated"), self._rows)
             buffer.core.write(t, None, None, *rows)
+        if batch.scores is not None:
+            buffer.scores[t] = buffer.as_row("scores", batch.scores)
+            buffer.game_ends[t] = buffer.as_row("terminated", batch.game_ends)
         if batch.fillers is not None:
             buffer.valid[t] = buffer.as_row("valid", ~batch.fillers)
             buffer.has_gaps = True

@@ -39,7 +39,10 @@ class EpisodeCollector(Collector):
         for name, array in buffer.experience().items():
             library_of(array).concatenate([chunk[name] for chunk in chunks], out=array[:played])
             array[played:] = array[0]  # padding that is as sound as the data
-        buffer.valid &= buffer.place.cast(np.arange(size)[:, None] < lengths, BOOL, "valid")
+        counted = buffer.place.cast(np.arange(size)[:, None] < lengths, BOOL, "valid")
+        buffer.valid &= counted
+        if buffer.scores is not None:
+            buffer.game_ends &= counted
         buffer.terminated |= ~buffer.valid  # so that no sum starts at or runs through a filler
         buffer.has_gaps = True
         return played * buffer.num_envs

@@ -5,6 +5,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.wrappers.utils import RunningMeanStd
 
 from pyacrl.algorithms import agent_class
 from pyacrl.checkpoint import spaces
@@ -36,6 +37,8 @@ class _StandIn(gymnasium.Env[Any, Any]):
     def __init__(self, tree: dict[str, Any]) -> None:
         self.observation_space = spaces.rebuild(tree["observation_space"])
         self.action_space = spaces.rebuild(tree["action_space"])
+        if "obs_rms" in tree["wrappers"]:  # where its wrapper would hold them
+            self.obs_rms = RunningMeanStd()
         mask = np.ones(action_layout(self.action_space).choices)
         self._info = {"action_mask": mask} if tree["is_masked"] else {}
 

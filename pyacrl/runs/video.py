@@ -14,7 +14,6 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 from pyacrl import extras
 from pyacrl.envs import NativeVectorEnv
 from pyacrl.envs.batch import Vector
-from pyacrl.envs.hosted import statistics
 from pyacrl.envs.hosted.pools import is_atari, open_atari
 from pyacrl.envs.opening import make_one
 from pyacrl.files import write_atomically
@@ -65,13 +64,13 @@ def record(
     film = _gif if path.suffix.lower() == ".gif" else _mp4
     filmed: type[_Filmed]
     if is_atari(agent.env_source):
-        envs, filmed, own_fps = open_atari(str(agent.env_source), 1, 1, False), _FilmedAtari, 15
+        envs, filmed, own_fps = open_atari(str(agent.env_source), 1, 1), _FilmedAtari, 15
     else:
-        envs, filmed = _drawable(agent), _Filmed
+        with agent.trainer.batch.guarding_files():
+            envs, filmed = _drawable(agent), _Filmed
         own_fps = envs.metadata.get("render_fps", 30)
     with (
         contextlib.closing(envs),
-        statistics.frozen(envs, agent.trainer.batch.statistics()),
         _without_devices(),
         film(path, fps or own_fps) as add,
     ):

@@ -88,7 +88,7 @@ class Dispatcher:
             if self.stand_in is None or self.stand_in.original is not env:
                 self.return_state()
                 self.stand_in = StandIn(env, thread_count())
-            if not self.stand_in.is_lent:
+            if not self.stand_in.has_state:
                 self.stand_in.take_state()
         except Unfusable as obstacle:
             self.note_python_env(model, env, str(obstacle))

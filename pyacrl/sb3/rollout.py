@@ -79,8 +79,8 @@ class Rollout:
 
     def _take_idle_steps(self, steps: int, horizon: int) -> None:
         env, dispatcher = self._env, self._dispatcher
-        is_lent = dispatcher.stand_in is not None and dispatcher.stand_in.is_lent
-        is_worthwhile = is_lent or horizon >= _FEWEST_STEPS
+        has_state = dispatcher.stand_in is not None and dispatcher.stand_in.has_state
+        is_worthwhile = has_state or horizon >= _FEWEST_STEPS
         native, wrapper = (
             dispatcher.native_envs(self._model, env) if is_worthwhile else (None, None)
         )

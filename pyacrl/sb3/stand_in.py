@@ -35,7 +35,7 @@ class StandIn:
     """A native batch for the envs of `original`. Raises Unfusable if there is none."""
 
     def __init__(self, original: DummyVecEnv, threads: int) -> None:
-        self.original, self.is_lent = original, False
+        self.original, self.has_state = original, False
         self._threads = threads
         self._build(self._unwrap())
 
@@ -82,12 +82,12 @@ class StandIn:
         snapshot["elapsed"][:] = [limit._elapsed_steps for limit in self._limits] or 0
         native.set_state(snapshot)
         self.envs.monitors, self.envs.reset_infos = self._monitors, self.original.reset_infos
-        self.is_lent = True
+        self.has_state = True
 
     def return_state(self) -> None:
-        if not self.is_lent:
+        if not self.has_state:
             return
-        self.is_lent = False
+        self.has_state = False
         native = self.envs.vector_env
         states = native.get_attr(self._state_name)
         for base, state, stream in zip(self._bases, states, native.streams, strict=True):

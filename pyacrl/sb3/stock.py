@@ -1,10 +1,9 @@
 """Tells a library's own objects from those that a user has subclassed or patched."""
 
 import functools
-import sys
 from collections.abc import Collection
-from types import FunctionType
 
+from pyacrl.stock import is_original
 from pyacrl.training.fusion import Unfusable
 
 _LIBRARIES = ("stable_baselines3.", "gymnasium.", "pyacrl.")
@@ -36,10 +35,6 @@ def inspect_class(kind: type) -> tuple[frozenset[str], frozenset[str]]:
             if not callable(member) or isinstance(member, type) or name.startswith("__"):
                 continue
             methods.add(name)
-            code = getattr(member, "__func__", member)
-            if is_checked and not (
-                isinstance(code, FunctionType)
-                and code.__globals__ is vars(sys.modules[base.__module__])
-            ):
+            if is_checked and not is_original(base, name):
                 patched.add(name)
     return frozenset(methods), frozenset(patched)

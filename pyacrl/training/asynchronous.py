@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import queue
 import threading
 import time
@@ -25,6 +26,11 @@ from pyacrl.training.trainer import Trainer
 # Seconds of iterations that a worker reports at once. Waking the caller for each would cost more
 # than a small iteration does.
 _REPORT_PERIOD = 0.002
+_PATIENCE = 2.0  # seconds that an interrupt or an error waits for a worker's env
+_NO_COPIES = (
+    "each A3C worker needs envs of its own, and this env cannot be copied: "
+    "pass an id or a function that makes a new gymnasium.Env"
+)
 
 
 class AsyncTrainer(Trainer):
@@ -34,13 +40,12 @@ class AsyncTrainer(Trainer):
 
     def __init__(self, config: A3CConfig, batch: EnvBatch, *arguments: Any) -> None:
         if batch.make_copy is None:
-            raise TypeError(
-                "each A3C worker needs envs of its own, and this vector env cannot be copied: "
-                "pass an id or a function that makes one gymnasium.Env"
-            )
+            raise TypeError(_NO_COPIES)
         super().__init__(config, batch, *arguments)
         self.workers: list[Trainer] = []
         self._thread = threading.local()
+        self._stuck: set[EnvBatch] = set()
+        self._made = 0  # workers so far
 
     @property
     def current(self) -> Trainer:
@@ -56,8 +61,13 @@ class AsyncTrainer(Trainer):
             torch.set_num_threads(threads)
 
     def close(self) -> None:
-        for batch in {self.batch, *(worker.batch for worker in self.workers)}:
-            batch.close()
+        """Envs that are stuck might never close."""
+        for batch in self._batches():
+            if batch not in self._stuck:
+                batch.close()
+
+    def _batches(self) -> set[EnvBatch]:
+        return {self.batch, *(worker.batch for worker in self.workers)}
 
     def _reseed(self, random: np.random.Generator) -> None:
         super()._reseed(random)
@@ -66,7 +76,7 @@ class AsyncTrainer(Trainer):
             worker.collector.reseed(*random.integers(2**30, size=2).tolist())
 
     def _load_statistics(self, statistics: dict[str, Any]) -> None:
-        for batch in {self.batch, *(worker.batch for worker in self.workers)}:
+        for batch in self._batches():
             batch.load_statistics(statistics)
 
     def _make_workers(self) -> None:
@@ -74,13 +84,19 @@ class AsyncTrainer(Trainer):
         config, own = self._config, self.learner
         for worker in self.workers:
             worker.learner.follow(_replica(own.network.policy), own.optimizer)
-        for i in range(len(self.workers), config.num_workers):
-            words = np.random.SeedSequence(config.seed, spawn_key=[i]).generate_state(2) >> 2
-            noise_seed, seed = words.tolist()
+            if worker.batch is not self.batch:
+                worker.batch.follow(self.batch)
+        while len(self.workers) < config.num_workers:
+            words = np.random.SeedSequence(config.seed, spawn_key=[self._made]).generate_state(2)
+            noise_seed, seed = (words >> 2).tolist()
             batch = self.batch
-            if i or batch.core is not None:
-                batch = batch.copy(config.num_envs, seed, threads=1)
+            if self._made or batch.core is not None:
+                if (fresh := batch.copy(config.num_envs, seed, threads=1)) is None:
+                    raise TypeError(_NO_COPIES)
+                batch = fresh
                 batch.prepare(own.buffer.place, self.batch.reads_masks)
+                batch.load_statistics(self.batch.statistics())
+            self._made += 1
             buffer = own.buffer.sibling(config.n_steps, noise_seed, threads=1)
             shape = own.network.encoding, own.network.actions, own.network.device, config, 1
             network = Network(_replica(own.network.policy), *shape)
@@ -88,21 +104,32 @@ class AsyncTrainer(Trainer):
             learner = Learner(own.algorithm, config, network, buffer, batch.has_gaps, *quiet)
             self.workers.append(Trainer(config, batch, learner, seed, self._ranks))
 
+    def _marks(self) -> tuple[int, str]:
+        """Changes when the workers have something to take up."""
+        with self.turn:
+            self.learner.refresh()
+        return self.learner.version, repr(self.batch.edits())
+
     def _run_workers(self, loop: Loop) -> bool:
-        """Until the goal or a change in the module. False if a callback asked to stop."""
-        config, version = self._config, self.learner.version
+        """True if it ends short of the goal for a change in the module or the envs."""
+        config, marks = self._config, self._marks()
         tickets = iter(range(loop.progress.steps, loop.goal, config.n_steps * config.num_envs))
         threads, goes_on = _Threads(self.workers, tickets, self._thread), True
         try:
             threads.start()
             for iteration in threads.reports():
-                loop.count(iteration)
-                if (goes_on := loop.announce()) and loop.callbacks:
-                    self.learner.refresh()
-                if not goes_on or self.learner.version != version:
+                with self.turn:
+                    loop.count(iteration)
+                if not (goes_on := loop.announce()) or (loop.callbacks and self._marks() != marks):
                     break
+            if not threads.errors:
+                threads.stop(math.inf)
         finally:
-            for iteration in threads.stop():  # they were learnt from, so they count
+            threads.stop(_PATIENCE)
+            for worker in threads.abandon():
+                self.workers.remove(worker)
+                self._stuck.add(worker.batch)
+            for iteration in threads.done:  # they were learnt from, so they count
                 loop.count(iteration)
         if threads.errors:
             raise threads.errors[0]
@@ -114,8 +141,9 @@ class _Threads:
 
     def __init__(self, workers: list[Trainer], tickets: Iterator[int], local: Any) -> None:
         self.errors: list[BaseException] = []
-        self._tickets, self._local, self._is_stopping = tickets, local, False
-        self._done: deque[Iteration] = deque()
+        self._workers, self._tickets, self._local = [*workers], tickets, local
+        self._is_stopping = False
+        self.done: deque[Iteration] = deque()
         # Short, so that a slow callback holds the workers back instead of falling behind them.
         self._wakeups: queue.Queue[None] = queue.Queue(len(workers))
         self._threads = [
@@ -133,21 +161,28 @@ class _Threads:
     def reports(self) -> Iterator[Iteration]:
         while not self.errors:
             is_over = len(self._finished) == len(self._threads)
-            while self._done and not self.errors:
-                yield self._done.popleft()
+            while self.done and not self.errors:
+                yield self.done.popleft()
             if is_over:
                 break
             self._wakeups.get()
 
-    def stop(self) -> deque[Iteration]:
-        """Waits for each worker's present iteration, and returns those not yet reported."""
-        self._is_stopping = True
+    def stop(self, patience: float) -> None:
+        """Waits that long for each worker's present iteration."""
+        self._is_stopping, deadline = True, time.monotonic() + patience
         for thread in self._threads:
-            while thread.is_alive():
+            while thread.is_alive() and time.monotonic() < deadline:
                 with contextlib.suppress(queue.Empty):
                     self._wakeups.get_nowait()
                 thread.join(0.001)
-        return self._done
+
+    def abandon(self) -> Iterator[Trainer]:
+        """The workers that are still running. Any update of theirs is waited for."""
+        for worker, thread in zip(self._workers, self._threads, strict=True):
+            if thread.is_alive():
+                with worker.turn:
+                    worker.is_abandoned = True
+                yield worker
 
     def _work(self, worker: Trainer) -> None:
         try:
@@ -156,8 +191,8 @@ class _Threads:
             worker.collector.resume()
             last_report = time.perf_counter()
             while not self._is_stopping and (ticket := next(self._tickets, None)) is not None:
-                worker.iterate(ticket, self._done.append)
-                if time.perf_counter() - last_report > _REPORT_PERIOD:
+                worker.iterate(ticket, self.done.append)
+                if time.perf_counter() - last_report > _REPORT_PERIOD and not self._is_stopping:
                     self._wakeups.put(None)
                     last_report = time.perf_counter()
         except BaseException as error:
@@ -166,7 +201,8 @@ class _Threads:
         finally:
             worker.collector.pause()
             self._finished.append(worker)
-            self._wakeups.put(None)
+            with contextlib.suppress(queue.Full):  # the caller then has cause to wake already
+                self._wakeups.put_nowait(None)
 
 
 def _replica(policy: nn.Module) -> nn.Module:

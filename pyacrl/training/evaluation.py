@@ -1,13 +1,33 @@
 """Whole episodes of a fixed policy."""
 
+import contextlib
+import logging
+import math
+import random as random_module
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
+from pyacrl import checks
 from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, HOST, to_numpy
+from pyacrl.config import Config
 from pyacrl.envs.batch import EnvBatch
+from pyacrl.envs.hosted.reporter import seed_global_streams
+from pyacrl.envs.native.batch import NativeBatch
+from pyacrl.envs.opening import EnvLike, is_native, open_batch
 from pyacrl.training.inference import Player, Random, require_sound
+from pyacrl.training.metrics import Progress
+from pyacrl.training.trainer import Trainer
+
+logger = logging.getLogger("pyacrl")
+
+_SILENCE = 3.0  # seconds before the first word of progress
+_ENDLESS = 100_000  # steps, where neither a time limit nor training shows longer episodes
+_NEEDS_ENV = "pass evaluate() an env of its own as env="
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,6 +47,89 @@ class Evaluation:
         return f"Evaluation(mean={self.mean:.2f}, std={self.std:.2f}, episodes={len(self.returns)})"
 
 
+class Evaluator:
+    """Finds envs to play on, and keeps the playing from disturbing training."""
+
+    def __init__(self, trainer: Trainer, progress: Progress, config: Config, env: EnvLike) -> None:
+        self._trainer, self._progress, self._config, self._env = trainer, progress, config, env
+        self._last_cut = math.inf, 0  # steps and episodes, when the training envs were last played
+
+    def __call__(
+        self,
+        episodes: int,
+        env: EnvLike | None,
+        deterministic: bool,
+        seed: int,
+        max_steps: int | None,
+        is_learning: bool,
+    ) -> Evaluation:
+        episodes, seed = (
+            checks.integer("episodes", episodes),
+            checks.integer("seed", seed, 0, 2**64),
+        )
+        own, learner = self._trainer.batch, self._trainer.learner
+        with contextlib.ExitStack() as undo:
+            if own.is_paused and (
+                own.core is None or learner.network.core is None or env is not None
+            ):
+                undo.enter_context(own_global_streams(seed, learner.network.device))
+            with own.guarding_files() as has_files:
+                batch = self._open(env, episodes, seed)
+                if shared := batch.identity & own.identity:
+                    self._cut_episodes(is_learning)
+                else:
+                    undo.callback(batch.close)
+                if has_files and not shared:  # some envs open theirs at the first reset
+                    batch.probe(seed)
+            try:
+                require_same_spaces(batch, own)
+                if batch is own:
+                    undo.callback(own.prepare, learner.buffer.place, own.reads_masks)
+                undo.enter_context(batch.evaluating(own.statistics()))
+                is_masked = learner.buffer.is_masked
+                batch.prepare(HOST, is_masked)
+                if env is not None and self._config.action_masks and not is_masked:
+                    batch.probe(seed)
+                    batch.prepare(HOST, batch.gives_masks)
+                player = Player(learner.network, batch, is_masked)
+                random = None if deterministic else np.random.default_rng(seed)
+                limit = (
+                    self._step_limit(batch)
+                    if max_steps is None
+                    else checks.integer("max_steps", max_steps)
+                )
+                return run_episodes(batch, player, random, episodes, seed, limit)
+            except Exception as error:
+                error.add_note(f"while evaluating on {batch.name}")
+                raise
+
+    def _open(self, env: EnvLike | None, episodes: int, seed: int) -> EnvBatch:
+        own, threads = self._trainer.batch, self._config.threads
+        if env is None or (env is self._env and own.make_copy is None):
+            edits = [*map(repr, own.edits())] if own.core is None else []
+            width = own.num_envs if len(set(edits)) > 1 else own.width
+            return own.copy(min(episodes, width), seed, threads) or own
+        count = min(episodes, NativeBatch.width if is_native(env, "auto") else 1)
+        return open_batch(env, "auto", count, seed, threads)
+
+    def _cut_episodes(self, is_learning: bool) -> None:
+        """Playing the training envs themselves ends the episodes that they are in."""
+        now, name = (self._progress.steps, self._progress.episodes), self._trainer.batch.name
+        if is_learning:
+            raise ValueError(f"{name} cannot be copied, and is being trained on: {_NEEDS_ENV}")
+        if now[0] > self._last_cut[0] and now[1] == self._last_cut[1]:
+            raise ValueError(
+                f"{name} cannot be copied, and playing it resets its episodes before training has "
+                f"seen one end: {_NEEDS_ENV}"
+            )
+        self._last_cut = now
+        self._trainer.collector.restart()
+
+    def _step_limit(self, batch: EnvBatch) -> int:
+        usual = getattr(self._progress.metrics, "episode_length", math.nan)
+        return int(max(_ENDLESS, batch.time_limit, 10 * np.nan_to_num(usual)))
+
+
 def require_same_spaces(batch: EnvBatch, trained_on: EnvBatch) -> None:
     def sizes(each: EnvBatch) -> list[Any]:
         layouts = each.observation_layout, each.action_layout
@@ -34,6 +137,19 @@ def require_same_spaces(batch: EnvBatch, trained_on: EnvBatch) -> None:
 
     if sizes(batch) != sizes(trained_on):
         raise ValueError(f"the spaces of {batch.name} differ from those of {trained_on.name}")
+
+
+@contextlib.contextmanager
+def own_global_streams(seed: int, device: torch.device) -> Iterator[None]:
+    """An env or a module that draws from them repeats its episodes, and leaves training's alone."""
+    states = random_module.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            seed_global_streams(seed)
+            yield
+    finally:
+        random_module.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def run_episodes(
@@ -46,23 +162,32 @@ def run_episodes(
     count, place = batch.num_envs, batch.place
     returns, lengths = np.zeros(episodes + count), np.zeros(episodes + count, np.int64)
     rows = [place.zeros(count, x) for x in (FLOAT64 if place is HOST else FLOAT32, BOOL, BOOL)]
+    start, patience = time.monotonic(), _SILENCE
     for first in range(0, episodes, count):
         batch.reset(seed + first)
         playing, starts = np.arange(first, first + count) < episodes, np.ones(count, bool)
-        for _ in range(max_steps):
+        for step in range(max_steps):
             observations, masks = to_numpy(batch.observations), batch.masks
             require_sound(batch.observation_layout, observations)
-            actions = player.choose(
-                observations, masks if masks is None else to_numpy(masks), starts, random
-            )
+            allowed = masks if masks is None else to_numpy(masks)
+            actions = player.choose(observations, allowed, starts, random)
             batch.step(place.cast(actions, batch.action_layout.dtype, "actions"), *rows)
             rewards, terminated, truncated = map(to_numpy, rows)
+            starts = ends = terminated | truncated
+            if batch.scores is not None:
+                rewards, ends = batch.scores, batch.game_ends
             returns[first : first + count] += np.where(playing, rewards, 0)
             lengths[first : first + count] += playing
-            starts = terminated | truncated
-            playing &= ~starts
+            playing &= ~ends
             if not playing.any():
                 break
+            if time.monotonic() - start > patience:
+                patience *= 2
+                done = min(first + count, episodes) - playing.sum()
+                logger.warning(
+                    f"evaluating on {batch.name}: {done} of {episodes} episodes have ended, "
+                    f"and the present ones are at step {step + 1:,}"
+                )
         else:
             raise RuntimeError(
                 f"an episode of {batch.name} had not ended after {max_steps:,} steps: "

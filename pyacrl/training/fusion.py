@@ -3,14 +3,23 @@
 import math
 from typing import Any, NamedTuple
 
+from pyacrl import losses
 from pyacrl.checks import MAX_COUNT
+from pyacrl.networks import distributions
 from pyacrl.networks.fused import Unfusable
+from pyacrl.networks.protocol import Outputs
 from pyacrl.rollout.buffer import RolloutBuffer
+from pyacrl.stock import Definitions, is_original
+from pyacrl.training.optimizer import Optimizer
 
 __all__ = ["FusedUpdate", "Unfusable"]
 
 # The methods that the fused update stands in for.
 DEFINITION = ("loss", "update", "forward", "minibatches", "standardize")
+_BUILDING_BLOCKS = Definitions(
+    *(losses, distributions.Categorical, distributions.Categoricals, distributions.Gaussian),
+    *((Outputs, "distribution"), (Optimizer, "step"), (RolloutBuffer, "minibatches")),
+)
 
 
 class FusedUpdate(NamedTuple):
@@ -36,11 +45,25 @@ def bind_learner(network: Any, buffer: RolloutBuffer) -> Any:
 def definition(algorithm: object) -> list[Any]:
     """The functions that say what it computes, as they are now."""
     methods = [getattr(algorithm, name) for name in (*DEFINITION, "before_descent")]
-    return [getattr(method, "__func__", method) for method in methods]
+    return [_BUILDING_BLOCKS.now(), *(getattr(method, "__func__", method) for method in methods)]
+
+
+def replaced(algorithm: object) -> list[str]:
+    """What has been assigned over: on the agent, on our classes, or in what they are built from."""
+    is_class = isinstance(algorithm, type)
+    kinds = (algorithm if is_class else algorithm.__class__).__mro__  # type: ignore[attr-defined]
+    ours = [each for each in kinds if each.__module__.startswith("pyacrl.")]
+    found = {x for each in ours for x in vars(each).keys() & DEFINITION if not is_original(each, x)}
+    found |= set() if is_class else vars(algorithm).keys()
+    names = [f"{name}()" for name in DEFINITION if name in found]
+    return names + _BUILDING_BLOCKS.replaced()
 
 
 def require_stock_update(algorithm: object) -> None:
-    author = next(each for each in algorithm.__class__.__mro__ if "fused_update" in vars(each))
-    for name, function in zip(DEFINITION, definition(algorithm), strict=False):
-        if function is not getattr(author, name):
+    if names := replaced(algorithm):
+        raise Unfusable(f"{names[0]} is overridden")
+    kinds = algorithm.__class__.__mro__
+    author = next(each for each in kinds if "fused_update" in vars(each))
+    for name in DEFINITION:
+        if getattr(kinds[0], name) is not getattr(author, name):
             raise Unfusable(f"{name}() is overridden")

@@ -1,5 +1,6 @@
 """Replays the rollout and the update as CUDA graphs, where that computes the same thing."""
 
+import contextlib
 import logging
 import warnings
 from collections.abc import Callable
@@ -88,17 +89,29 @@ class Graphs:
                 warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
 
     def _capture(self, part: str, work: Work) -> bool:
-        graph, outer = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+        outer = torch.cuda.current_stream()
         try:
-            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
                 work()
         except RuntimeError as error:
             torch.cuda.set_stream(outer)  # a failed capture leaves its own stream current
+            self._mend_after_failure(pool)
             cause = str(error.__context__ or error).partition("\n")[0]
             self._stay_eager(part, f"capture failed: {cause}")
             return False
         self.captured[part] = graph
         return True
+
+    def _mend_after_failure(self, pool: Any) -> None:
+        """torch's allocator and its random generator both go on as if a capture were under way."""
+        card, internals = torch.cuda.current_device(), torch._C  # noqa: SLF001
+        with contextlib.suppress(RuntimeError):  # the capture had ended after all
+            internals._cuda_endAllocateToPool(card, pool)  # noqa: SLF001
+            internals._cuda_releasePool(card, pool)  # noqa: SLF001
+        scratch = torch.zeros(1, device=card)
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), None, self._stream, "thread_local"):
+            scratch.zero_()  # a capture that ends well sets the generator right
 
     def _stay_eager(self, part: str, reason: str, level: int = logging.WARNING) -> None:
         if part not in self.eager_because:

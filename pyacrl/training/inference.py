@@ -1,5 +1,6 @@
 """Actions and values for observations that users pass in."""
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ class Player:
     def __init__(self, network: Network, batch: EnvBatch, is_masked: bool) -> None:
         self._network, self._batch, self._is_masked = network, batch, is_masked
         self._layout, self._decode = batch.observation_layout, ActionDecoder(batch.action_space)
-        self._state: Array | None = None
+        self._thread = threading.local()  # each has a memory of its own
 
     def choose(self, observations: Array, allowed: Array, starts: Any, random: Random) -> Array:
         """Actions as a buffer stores them, for a batch of observations as it stores those."""
@@ -29,7 +30,7 @@ class Player:
         outputs = to_numpy(raw_outputs)
         if np.isnan(outputs).any():
             raise ValueError("the policy's output is NaN")
-        self._state = state
+        self._thread.state = state
         if log_stds is None:
             noisy = outputs if random is None else outputs + random.gumbel(size=outputs.shape)
             return likeliest(noisy, allowed, self._network.actions)
@@ -75,14 +76,14 @@ class Player:
         flags = HOST.cast(starts, BOOL, "episode_start")
         if flags.shape not in ((), (count,)):
             raise ValueError(f"episode_start must be one flag or {count}, not {flags.shape}")
-        if self._state is None or flags.all():
+        if (state := getattr(self._thread, "state", None)) is None or flags.all():
             return np.zeros((count, size), FLOAT32), np.ones(count, bool)
-        if len(self._state) != count:
+        if len(state) != count:
             raise ValueError(
-                f"the policy remembers {len(self._state)} episodes, not {count}: "
+                f"the policy remembers {len(state)} episodes, not {count}: "
                 "pass episode_start=True to begin new ones"
             )
-        return self._state, np.broadcast_to(flags, count).copy()
+        return state, np.broadcast_to(flags, count).copy()
 
 
 def require_sound(layout: Layout, observations: Array) -> None:

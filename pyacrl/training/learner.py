@@ -19,6 +19,7 @@ from pyacrl.training import fusion
 from pyacrl.training.graphs import Graphs, Say
 from pyacrl.training.joint import JointMinibatch
 from pyacrl.training.optimizer import Optimizer
+from pyacrl.training.placement import prefers_torch_on_card
 from pyacrl.training.ranks import Group, Ranks
 
 
@@ -32,6 +33,7 @@ class Algorithm(Protocol):
     def update(self) -> None: ...
     def fused_update(self) -> fusion.FusedUpdate: ...
     def scheduled_clip_range(self) -> float: ...
+    def scheduled(self, name: str, steps: int | None = None) -> float: ...
 
 
 def no_preparation(_: object) -> dict[str, float]:
@@ -204,6 +206,9 @@ class Learner:
         try:
             if engine == "torch":
                 raise Unfusable("engine='torch' was asked for")
+            is_on_card, work = self.buffer.place.is_gpu, len(self.optimizer.gradient)
+            if engine == "auto" and is_on_card and prefers_torch_on_card(self._config, work):
+                raise Unfusable("at this width and precision, cuBLAS is faster")
             acting = network.fuse(slots := self.optimizer.slots())
             if self.joint:
                 raise Unfusable(f"{self._ranks.size} ranks join their gradients at each step")

@@ -9,7 +9,7 @@ from pyacrl import checks
 from pyacrl.config import Config
 from pyacrl.training.metrics import Iteration, Metrics, Progress
 
-Callback = Callable[[Metrics], bool | None]
+Callback = Callable[[Metrics], object]
 Callbacks = Callback | Sequence[Callback] | None
 
 
@@ -38,7 +38,15 @@ class Loop:
             print(metrics, flush=True)
             self._last_shown = self._now
         verdicts = [callback(metrics) for callback in self.callbacks]
-        return not any(verdict is not None and not verdict for verdict in verdicts)
+        return not any(map(_is_false, verdicts))
+
+
+def _is_false(verdict: Any) -> bool:
+    """Python's, NumPy's or torch's. A score of 0, or an empty list, stops nothing."""
+    kind = str(getattr(verdict, "dtype", ""))
+    return verdict is False or (
+        kind.endswith("bool") and math.prod(verdict.shape) == 1 and not verdict
+    )
 
 
 def _goal(config: Config, done: int, steps: float | None) -> int:
@@ -48,7 +56,8 @@ def _goal(config: Config, done: int, steps: float | None) -> int:
         steps = int(steps)
     goal = done + checks.integer("steps", steps, 0, 2**63)
     rollout = config.n_steps * config.num_envs
-    if config.is_scheduled() and goal > math.ceil(config.total_steps / rollout) * rollout:
+    last_start = done + (goal - done - 1) // rollout * rollout
+    if config.is_scheduled() and goal > done and last_start >= config.total_steps:
         raise ValueError(
             f"the schedule reaches zero at total_steps={config.total_steps:,}, so training up "
             f"to step {goal:,} would learn nothing past it: raise total_steps"

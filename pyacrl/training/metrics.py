@@ -56,6 +56,7 @@ class Progress:
     def __init__(self) -> None:
         self.steps = self.episodes = 0
         self.metrics: Metrics | None = None
+        self.schedule_starts: dict[str, int] = {}  # of settings that were given anew in mid-run
         self._window: deque[tuple[float, float, float]] = deque()  # episodes, returns, lengths
         self._means = (math.nan, math.nan)
 
@@ -91,6 +92,7 @@ class Progress:
         return {
             "steps": self.steps,
             "episodes": self.episodes,
+            "schedule_starts": self.schedule_starts,
             "window": np.array(self._window, np.float64).reshape(-1, 3),
             "means": np.array(self._means),
             "metrics": latest and {k: v if math.isfinite(v) else None for k, v in latest.items()},
@@ -99,6 +101,7 @@ class Progress:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps = checks.integer("the step count", state["steps"], 0, math.inf)
         self.episodes, self._means = state["episodes"], tuple(state["means"].tolist())
+        self.schedule_starts = dict(state.get("schedule_starts", {}))
         self._window = deque(map(tuple, state["window"].tolist()))
         if state["metrics"] is not None:
             known = {name: value for name, value in state["metrics"].items() if value is not None}

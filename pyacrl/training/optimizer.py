@@ -29,6 +29,13 @@ class Loss(NamedTuple):
 
 
 class Optimizer:
+    # So that assigning `lr`, or another `step`, raises and is not ignored.
+    __slots__ = (
+        *("parameters", "moved", "gradient", "first_moment", "second_moment", "steps", "join"),
+        *("native_settings", "_names", "_buffer", "_eps", "_sizes", "_change", "_gradients"),
+        *("_changes", "_is_adam", "_schedule", "_plan"),
+    )
+
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],

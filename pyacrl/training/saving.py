@@ -15,6 +15,7 @@ from pyacrl.checkpoint.location import checkpoint_at
 from pyacrl.config import CONFIGS
 from pyacrl.envs.batch import EnvBatch
 from pyacrl.envs.native.batch import task_of
+from pyacrl.envs.native.stock import native_settings
 from pyacrl.envs.native.vector import NativeVectorEnv
 from pyacrl.envs.opening import EnvLike
 from pyacrl.files import PathLike
@@ -37,7 +38,7 @@ def describe_env(batch: EnvBatch, env: EnvLike) -> Tree:
     }
 
 
-def saved_task(tree: Tree) -> Tree | None:
+def task_in(tree: Tree) -> Tree | None:
     """As `EnvBatch.task` gave it."""
     task: Tree | None = tree["env"]["native"]
     if task and isinstance(table := task["env_id"], dict):
@@ -46,13 +47,19 @@ def saved_task(tree: Tree) -> Tree | None:
     return task
 
 
-def require_same_spaces(tree: Tree, batch: EnvBatch) -> None:
+def require_fit(tree: Tree, batch: EnvBatch, is_masked_as_asked: bool) -> None:
     for role in ("observation", "action"):
         old, new = spaces.rebuild(tree[f"{role}_space"]), getattr(batch, f"{role}_space")
         if spaces.outline(old) != spaces.outline(new):
             raise ValueError(
                 f"the checkpoint has the {role} space {old}, but {batch.name} has {new}"
             )
+    batch.require_wrappers_for(tree["wrappers"])
+    if tree["is_masked"] and not is_masked_as_asked:
+        raise ValueError(
+            f"the checkpoint was trained with action masks, but {batch.name} gives none: "
+            "load it with action_masks=False to do without"
+        )
 
 
 class Checkpoint:
@@ -84,8 +91,9 @@ class Checkpoint:
         """For the constructor of an agent that this fits."""
         if policy is None and self.tree["network"] != "default":
             raise TypeError(
-                f"{self.path} was saved with a network of your own, and a checkpoint holds no "
-                "code: in Python, pass load() a module of the same shape as policy="
+                f"{self.path} was saved with a network of your own or a changed one, and a "
+                "checkpoint holds no code: in Python, pass load() a module of the same shape as "
+                "policy="
             )
         saved = dict(self.settings)
         if job_size() > 1:  # the card that it names was one rank's
@@ -103,11 +111,23 @@ class Checkpoint:
         kept = {k: v for k, v in settings.items() if policy is None or k not in NETWORK_SETTINGS}
         return kept | {"env": self._env(settings) if env is None else env, "policy": policy}
 
+    def with_schedules_for(self, changes: Tree) -> Tree:
+        """The tree. A rate that is given anew, or with a new budget, starts its schedule again."""
+        changed = {name for name, value in changes.items() if value != self.settings.get(name)}
+        progress = self.tree["progress"]
+        starts = progress.get("schedule_starts", {}) | {
+            name: progress["steps"]
+            for name in changes
+            if f"{name}_schedule" in self.settings and changed & {name, "total_steps"}
+        }
+        return self.tree | {"progress": progress | {"schedule_starts": starts}}
+
     def _env(self, settings: Tree) -> EnvLike:
         env_id: str | None = self.tree["env"]["id"]
-        if (task := saved_task(self.tree)) is not None:
+        if (task := task_in(self.tree)) is not None:
             envs = NativeVectorEnv(**task, threads=settings["threads"])
-            if env_id and task_of(NativeVectorEnv(env_id)) == task:
+            now = native_settings(env_id) if env_id else None
+            if env_id and now is not None and task_of(NativeVectorEnv(env_id, **now)) == task:
                 return env_id  # the agent puts such envs on whichever device it picks
             device = "cpu" if settings["device"] == "auto" else settings["device"]
             count = join(settings["distributed"]).share("num_envs", settings["num_envs"])

@@ -18,12 +18,14 @@ from pyacrl.training.learner import Learner
 from pyacrl.training.loop import Loop
 from pyacrl.training.metrics import Iteration
 from pyacrl.training.ranks import Group, Ranks
+from pyacrl.training.turn import Turn
 
 # The report's sums over a rollout. Its other entries come from steps that ranks take together.
 _ROLLOUT_SUMS = (
     *("episodes", "episode_return", "episode_length", "samples"),
     *("returns", "squared_returns", "advantages", "squared_advantages"),
 )
+_NO_TURN = contextlib.nullcontext()
 
 
 class Trainer:
@@ -31,13 +33,14 @@ class Trainer:
         self, config: Config, batch: EnvBatch, learner: Learner, seed: int, ranks: Ranks
     ) -> None:
         self.batch, self.learner, self._config, self._ranks = batch, learner, config, ranks
-        self.turn = contextlib.nullcontext()
+        self.turn = Turn()  # whoever holds it sees the weights, and any native envs, at rest
         parts = batch, learner.network, learner.buffer, seed, self.turn
         self.collector = (
             EpisodeCollector(*parts, longest_episode=config.longest_episode)
             if isinstance(config, EpisodicConfig)
             else Collector(*parts)
         )
+        self.is_abandoned = False  # it was stuck in an env, and may change nothing if it wakes
         self._fields = native.cpu().REPORT
         self._of_ranks: list[dict[str, Any]] | None = None  # each rank's collector, to be saved
         if isinstance(ranks, Group):
@@ -58,47 +61,56 @@ class Trainer:
         )
         loop.is_verbose &= ranks.rank == 0
         with ranks.together("learn"), contextlib.ExitStack() as undo:
-            self._of_ranks = None
             ranks.require_same({"the step count": progress.steps, "the last step": loop.goal})
-            learner.copy_first_rank()
+            # Rank 0 may save in a callback, and cannot then ask the others for their envs.
+            is_watched = ranks.collect("comparing callbacks", bool(loop.callbacks))[0]
             undo.callback(collector.pause)
-            collector.resume()
+            with self.turn:
+                learner.copy_first_rank()
+                collector.resume()
             goes_on = True
             while goes_on and progress.steps < loop.goal:
+                self._of_ranks = None
                 self.iterate(progress.steps, loop.count)
+                if is_watched:
+                    self._note_ranks()
                 goes_on = self._announce(loop)
             self._note_ranks()
 
     def iterate(self, steps_done: int, count: Callable[[Iteration], None]) -> None:
-        """One rollout and one update."""
+        """One rollout and one update. Other threads get their turn while hosted envs step."""
         batch, collector, learner = self.batch, self.collector, self.learner
-        learning_rate = self._config.scheduled("learning_rate", steps_done)
-        learner.optimizer.set_schedule(learning_rate, learner.algorithm.scheduled_clip_range())
+        learning_rate = learner.algorithm.scheduled("learning_rate", steps_done)
+        is_one_call = collector.is_native and collector.has_fixed_size and learner.is_one_call
+        steps, measured = learner.buffer.n_steps * batch.num_envs, dict[str, float]()
         try:
-            collector.begin()
-            if collector.is_native and collector.has_fixed_size and learner.is_one_call:
-                learner.iterate(batch.core, batch.observations, batch.finals)
-                steps, measured = learner.buffer.n_steps * batch.num_envs, {}
-            else:
-                learner.take_snapshot()
-                steps = collector.collect(self._roll_out)
-                measured = learner.learn()
-            report = dict(zip(self._fields, learner.buffer.report.tolist(), strict=True))
-            if report["fault"] != math.inf:
-                learner.buffer.check()
+            with self.turn if collector.is_native else _NO_TURN:
+                collector.begin()
+                if not is_one_call:
+                    learner.take_snapshot()
+                    steps = collector.collect(self._roll_out)
+                with self.turn:
+                    if self.is_abandoned:
+                        return
+                    clip_range = learner.algorithm.scheduled_clip_range()
+                    learner.optimizer.set_schedule(learning_rate, clip_range)
+                    if is_one_call:
+                        learner.iterate(batch.core, batch.observations, batch.finals)
+                    else:
+                        measured = learner.learn()
+                    report = self._report()
+                    count(Iteration(steps * self._ranks.size, learning_rate, report, measured))
         except Exception as error:
             error.add_note(f"while training on {batch.name}")
             raise
-        collector.end()
-        if isinstance(ranks := self._ranks, Group):
-            table = ranks.meet("adding up episodes", *(report[name] for name in _ROLLOUT_SUMS))
-            report |= zip(_ROLLOUT_SUMS, map(sum, zip(*table, strict=True)), strict=True)
-        count(Iteration(steps * ranks.size, learning_rate, report, measured))
 
     def state_dict(self) -> dict[str, Any]:
         learner, own = self.learner, self.collector.state_dict()
         return {
             "policy": learner.network.state_dict(),
+            "frozen": [
+                k for k, v in learner.network.policy.named_parameters() if not v.requires_grad
+            ],
             "optimizer": learner.state_dict(),
             "statistics": learner.buffer.normalizer.state_dict(),
             "wrappers": self.batch.statistics(),
@@ -111,6 +123,8 @@ class Trainer:
         """Noise goes on in the same run, and episodes too on the same envs and as many ranks."""
         learner, ranks, steps = self.learner, self._ranks, state["progress"]["steps"]
         learner.network.load_state_dict(state["policy"])
+        for name in state.get("frozen", ()) if state["network"] == "default" else ():
+            learner.network.policy.get_parameter(name).requires_grad_(False)
         learner.refresh()
         learner.load_state_dict(state["optimizer"])
         learner.buffer.normalizer.load_state_dict(state["statistics"])
@@ -130,6 +144,17 @@ class Trainer:
     def close(self) -> None:
         self.batch.close()
 
+    def _report(self) -> dict[str, float]:
+        """On a GPU, this is where the host waits."""
+        report = dict(zip(self._fields, self.learner.buffer.report.tolist(), strict=True))
+        if report["fault"] != math.inf:
+            self.learner.buffer.check()
+        self.collector.end()
+        if isinstance(ranks := self._ranks, Group):
+            table = ranks.meet("adding up episodes", *(report[name] for name in _ROLLOUT_SUMS))
+            report |= zip(_ROLLOUT_SUMS, map(sum, zip(*table, strict=True)), strict=True)
+        return report
+
     def _reseed(self, random: np.random.Generator) -> None:
         self.collector.reseed(int(random.integers(2**30)) + self._ranks.rank * self.batch.num_envs)
 
@@ -144,11 +169,13 @@ class Trainer:
         """False if a callback on any rank asks to stop."""
         learner, optimizer = self.learner, self.learner.optimizer
         if loop.callbacks:
-            self.collector.pause()
+            with self.turn:
+                self.collector.pause()
         goes_on = loop.announce()
         if loop.callbacks and goes_on:
-            learner.refresh()
-            self.collector.resume()
+            with self.turn:
+                learner.refresh()
+                self.collector.resume()
         if not isinstance(self._ranks, Group):
             return goes_on
         table = self._ranks.meet("ending an iteration", goes_on, learner.optimizer is not optimizer)

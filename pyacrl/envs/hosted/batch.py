@@ -3,12 +3,16 @@
 import abc
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from pyacrl.arrays import Array, Place
 from pyacrl.envs.batch import EnvBatch, Vector
-from pyacrl.envs.hosted import statistics
+from pyacrl.envs.hosted import logs, statistics
 from pyacrl.envs.hosted.moves import MoveWatch
+from pyacrl.envs.hosted.scores import Scorer, Step
 
 NO_MASK = (
     "the agent uses action masks, and the env gave none: "
@@ -21,20 +25,29 @@ UNEXPECTED_MASK = (
 
 
 class HostedBatch(EnvBatch):
-    def __init__(self, envs: Vector, name: str, origin: object) -> None:
+    _is_remote = False  # asking the envs anything takes their pipes
+
+    def __init__(self, envs: Vector, name: str, origin: object, scorer: Scorer | None) -> None:
         """`origin` holds the envs' state, under any wrappers."""
         super().__init__(envs)
         self.name, self._origin, self._watch = name, origin, MoveWatch(origin)
-        self._wanted_place = self.place
+        self._wanted_place, self._scorer = self.place, scorer
+        self._statistics: statistics.Statistics = {}  # as last seen: workers may die with theirs
+        self._logs: set[Path] = set()
+        if scorer is not None:
+            self.scores, self.game_ends = np.zeros(self.num_envs), np.zeros(self.num_envs, bool)
 
     def probe(self, seed: int) -> None:
         self.reset(seed)
+        self.has_statistics = bool(self.statistics())
 
     def prepare(self, place: Place, reads_masks: bool | None) -> None:
         self._wanted_place, self.reads_masks = place, reads_masks
 
     def reset(self, seed: int | None) -> None:
         try:
+            if self._scorer is not None:
+                self._scorer.restart()
             self._reset(seed)
         except BaseException as error:
             self._fail(error)
@@ -50,8 +63,20 @@ class HostedBatch(EnvBatch):
             self._fail(error)
             raise
 
+    def end_rollout(self) -> None:
+        if self._is_remote and self._statistics:
+            self._statistics |= statistics.read(self.envs)
+
+    def resume(self) -> None:
+        super().resume()
+        if self._scorer is not None:
+            self._scorer.attach()
+
     def pause(self) -> None:
+        if self._scorer is not None:
+            self._scorer.detach()
         self._watch.mark()
+        super().pause()
 
     def was_moved(self) -> bool:
         return self._watch.was_moved()
@@ -60,16 +85,29 @@ class HostedBatch(EnvBatch):
     def identity(self) -> set[int]:
         return {id(self._origin)}
 
+    @property
+    def time_limit(self) -> int:
+        return max(statistics.find(self.envs, "_max_episode_steps"), default=0) or 0
+
     @contextlib.contextmanager
-    def evaluating(self, trained_on: EnvBatch) -> Iterator[None]:
-        with statistics.frozen(self.envs, trained_on.statistics()), super().evaluating(trained_on):
+    def guarding_files(self) -> Iterator[bool]:
+        with logs.hidden(self._logs):
+            yield bool(self._logs)
+
+    @contextlib.contextmanager
+    def evaluating(self, learnt: dict[str, Any]) -> Iterator[None]:
+        with statistics.frozen(self.envs, learnt), super().evaluating(learnt):
             yield
 
     def statistics(self) -> dict[str, Any]:
-        return statistics.read(self.envs)
+        if self.is_paused or not self._is_remote:
+            self._statistics |= statistics.read(self.envs)
+        return dict(self._statistics)
 
     def load_statistics(self, saved: dict[str, Any]) -> None:
+        super().load_statistics(saved)
         statistics.write(self.envs, saved)
+        self._statistics |= saved  # those that no wrapper takes are saved again all the same
 
     @abc.abstractmethod
     def _reset(self, seed: int | None) -> None: ...
@@ -78,6 +116,10 @@ class HostedBatch(EnvBatch):
     def _step(
         self, actions: Array, rewards: Array, terminated: Array, truncated: Array
     ) -> Array: ...
+
+    def _score(self, step: Step) -> None:
+        assert self._scorer is not None and self.scores is not None and self.game_ends is not None
+        self.scores[:], self.game_ends[:] = self._scorer.take(step)
 
     def _fail(self, error: BaseException) -> None:
         """Tidies up after an error and says where it arose. It may raise a better one."""

@@ -1,19 +1,29 @@
 """Gymnasium's envs in this process, stepped one by one."""
 
+import gc
+import itertools
 from collections.abc import Callable
+from types import FunctionType, ModuleType
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
+from pyacrl import machine
 from pyacrl.arrays import HOST, Array, Place
 from pyacrl.envs import masks
+from pyacrl.envs.batch import EnvBatch
+from pyacrl.envs.hosted import logs
 from pyacrl.envs.hosted.batch import NO_MASK, UNEXPECTED_MASK, HostedBatch
+from pyacrl.envs.hosted.edits import EditLog, Edits, GuardsAttributes
+from pyacrl.envs.hosted.scores import Step, Taps
 from pyacrl.spaces import ActionDecoder
 
 Env = gymnasium.Env[Any, Any]
 
+_REACH, _BREADTH = 8, 10_000  # of the search in `held_envs`
+_WEIGHED = 33  # envs that show how much memory each one takes
 _LARGEST = float(np.finfo(np.float32).max)
 _NUMBERS = (float, int, np.float32)
 
@@ -22,21 +32,101 @@ def name_of(env: Any) -> str:
     return str(getattr(getattr(env, "spec", None), "id", type(env).__name__))
 
 
+def held_envs(make: object) -> set[int]:
+    """The ids of envs that a function already has within reach, as `lambda: env` does."""
+    found, reached = set[int](), [make]
+    for _ in range(_REACH):
+        within: list[object] = []
+        for node in reached[:_BREADTH]:
+            if isinstance(node, gymnasium.Env):
+                found.add(id(node.unwrapped))
+            elif isinstance(node, FunctionType):
+                within += [node.__globals__.get(name) for name in node.__code__.co_names]
+                within += [*(node.__closure__ or ()), node.__defaults__, node.__kwdefaults__]
+            elif not isinstance(node, ModuleType | type):
+                within += gc.get_referents(node)
+        reached = within
+    return found
+
+
+class LocalEnvs(GuardsAttributes, SyncVectorEnv):
+    """Closes only those of its envs that were made for it."""
+
+    def __init__(self, envs: list[Env], borrowed: set[int]) -> None:
+        each, self.borrowed = iter(envs), borrowed
+        super().__init__([lambda: next(each)] * len(envs), autoreset_mode=AutoresetMode.DISABLED)
+        self.edit_logs = [EditLog(env) for env in envs]
+        self.is_built = True
+
+    def set_attr(self, name: str, values: Any) -> None:
+        super().set_attr(name, values)
+        for log in self.edit_logs:
+            log.note_one(name)
+
+    def close_extras(self, **_: Any) -> None:
+        for env in self.envs:
+            if id(env.unwrapped) not in self.borrowed:
+                env.close()
+
+
 class LocalBatch(HostedBatch):
     """Leaves the vector env's own `step` aside, which costs half as much as a MuJoCo step."""
 
+    envs: LocalEnvs
+
     def __init__(self, make: Callable[[], Env], count: int) -> None:
-        made = [make() for _ in range(count)]
+        self._other_logs, borrowed, made = logs.open_logs(), held_envs(make), list[Env]()
+        for i in range(count):
+            if i == 1:  # the first may load what they all share
+                before = machine.resident_memory()
+            elif i == _WEIGHED:
+                each = (machine.resident_memory() - before) // (i - 1)
+                HOST.require_memory(each * count, f"a batch of {count:,} envs")
+            made.append(make())
+            if i and made[i].unwrapped is made[0].unwrapped:
+                break
         if len({id(one.unwrapped) for one in made}) < count:
-            raise ValueError("the env function must make a new env on each call")
-        each = iter(made)
-        envs = SyncVectorEnv([lambda: next(each)] * count, autoreset_mode=AutoresetMode.DISABLED)
-        super().__init__(envs, name_of(made[0].unwrapped), made[0])
+            raise ValueError(f"num_envs={count} needs a function that makes a new env on each call")
+        taps = Taps(made)
+        envs, name = LocalEnvs(made, borrowed), name_of(made[0].unwrapped)
+        super().__init__(envs, name, made[0], taps if taps.is_needed else None)
         layout = self.observation_layout
         self._members = [(i, env, masks.single_method(env)) for i, env in enumerate(made)]
         self.observations, self._finals = np.zeros((2, count, *layout.shape), layout.dtype)
         self._plain = None if layout.parts else (layout.shape, layout.dtype)
         self._decode, self._index = ActionDecoder(self.action_space), 0
+
+    def probe(self, seed: int) -> None:
+        super().probe(seed)
+        self._logs = logs.open_logs() - self._other_logs
+        self.pause()
+
+    def resume(self) -> None:
+        self.edits()
+        super().resume()
+
+    def pause(self) -> None:
+        super().pause()
+        for log in self.envs.edit_logs:
+            log.mark()
+
+    @property
+    def identity(self) -> set[int]:
+        return {id(env.unwrapped) for env in self.envs.envs}
+
+    def disown(self, identity: set[int]) -> None:
+        self.envs.borrowed |= identity
+
+    def edits(self) -> list[Edits]:
+        if self.is_paused:
+            was_played = self.was_moved()
+            for log in self.envs.edit_logs:
+                log.note(was_played)
+        return [log.edits for log in self.envs.edit_logs]
+
+    def follow(self, original: EnvBatch) -> None:
+        for log, edits in zip(self.envs.edit_logs, itertools.cycle(original.edits())):
+            log.apply(edits)
 
     def prepare(self, place: Place, reads_masks: bool | None) -> None:
         super().prepare(place, reads_masks)
@@ -67,6 +157,8 @@ class LocalBatch(HostedBatch):
             self._observe(i, observation)
             if self.reads_masks or masks.KEY in info:
                 self._mask(i, method, info)
+        if self._scorer is not None:
+            self._score(Step(rewards, terminated | truncated, truncated, {}))
         return finals
 
     def _observe(self, i: int, observation: Any) -> None:

@@ -7,13 +7,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from pyacrl.arrays import to_numpy
 from pyacrl.envs.batch import Vector
+from pyacrl.envs.hosted.scores import layers
 
 NAMES = ("obs_rms", "return_rms")  # of NormalizeObservation and NormalizeReward
+_WHOLE_GAMES = {"terminal_on_life_loss": False}  # of AtariPreprocessing
 _MOMENTS = ("mean", "var", "count")
 
 Statistics = dict[str, list[dict[str, Any]]]
@@ -31,14 +33,14 @@ def read(envs: Vector) -> Statistics:
     return {
         name: [{key: np.array(getattr(each, key)) for key in _MOMENTS} for each in found]
         for name in NAMES
-        if (found := _find(envs, name))
+        if (found := find(envs, name))
     }
 
 
 def write(envs: Vector, saved: Statistics, kind: type = RunningMeanStd) -> None:
     """Where there are more wrappers than statistics, these go round again."""
     for name in saved.keys() & NAMES:
-        values = [kind() for _ in _find(envs, name)]
+        values = [kind() for _ in find(envs, name)]
         for value, moments in zip(values, itertools.cycle(saved[name])):
             vars(value).update({key: to_numpy(moments[key]).copy()[()] for key in _MOMENTS})
         _put(envs, name, values)
@@ -49,21 +51,23 @@ def frozen(envs: Vector, learnt: Statistics) -> Iterator[None]:
     """Meanwhile `envs` normalise by `learnt`, or else as they do now, and learn nothing."""
     with contextlib.ExitStack() as undo:
         for name in NAMES:
-            undo.callback(_put, envs, name, copy.copy(_find(envs, name)))
+            undo.callback(_put, envs, name, copy.copy(find(envs, name)))
         write(envs, read(envs) | learnt, _Frozen)
+        for name, value in _WHOLE_GAMES.items():
+            undo.callback(_put, envs, name, old := find(envs, name))
+            _put(envs, name, [value] * len(old))
         yield
 
 
-def _layers(envs: Vector, name: str) -> list[Vector]:
-    if not isinstance(envs, VectorWrapper):
-        return []
-    return [envs] * (name in vars(envs)) + _layers(envs.env, name)
+def _holders(envs: Vector, name: str) -> list[Vector]:
+    return [layer for layer in [*layers(envs)][:-1] if name in vars(layer)]
 
 
-def _find(envs: Vector, name: str) -> Sequence[Any]:
+def find(envs: Vector, name: str) -> Sequence[Any]:
+    """That attribute of each vector wrapper that has it, or else of each env."""
     base = envs.unwrapped
-    if layers := _layers(envs, name):
-        return [getattr(layer, name) for layer in layers]
+    if holders := _holders(envs, name):
+        return [getattr(layer, name) for layer in holders]
     if not isinstance(base, SyncVectorEnv | AsyncVectorEnv) or not _can_answer(base):
         return ()
     return base.get_attr(name) if all(base.call("has_wrapper_attr", name)) else ()
@@ -71,8 +75,8 @@ def _find(envs: Vector, name: str) -> Sequence[Any]:
 
 def _put(envs: Vector, name: str, values: Sequence[Any]) -> None:
     base: Any = envs.unwrapped
-    if layers := _layers(envs, name):
-        for layer, value in zip(layers, values, strict=True):
+    if holders := _holders(envs, name):
+        for layer, value in zip(holders, values, strict=True):
             setattr(layer, name, value)
     elif values and _can_answer(base):
         base.set_attr(name, values)

@@ -12,6 +12,7 @@ from pyacrl.envs import masks
 from pyacrl.envs.batch import Vector
 from pyacrl.envs.hosted.batch import NO_MASK, UNEXPECTED_MASK, HostedBatch
 from pyacrl.envs.hosted.local import name_of
+from pyacrl.envs.hosted.scores import Scorer, Step, Taps, VectorTap
 from pyacrl.envs.hosted.tensors import TensorVectorEnv
 from pyacrl.spaces import ActionDecoder, observation_parts
 
@@ -36,20 +37,29 @@ def autoreset_mode(envs: Vector) -> AutoresetMode:
 
 
 class VectorBatch(HostedBatch):
-    def __init__(self, envs: Vector) -> None:
+    def __init__(self, envs: Vector, scorer: Scorer | None = None) -> None:
         base: Any = envs.unwrapped
         origin = base.inner if isinstance(base, TensorVectorEnv) else base
         first = base.envs[0].unwrapped if isinstance(base, SyncVectorEnv) else origin
-        super().__init__(envs, getattr(first, "env_id", None) or name_of(first), origin)
+        self._members = base.envs if isinstance(base, SyncVectorEnv) else []
+        taps: list[Any] = [Taps(self._members), VectorTap(envs)]
+        scorer = scorer or next((each for each in taps if each.is_needed), None)
+        super().__init__(envs, getattr(first, "env_id", None) or name_of(first), origin, scorer)
         self._mode, self._shape = autoreset_mode(envs), (envs.num_envs,)
         self.has_gaps, self.width = self._mode is AutoresetMode.NEXT_STEP, envs.num_envs
         self._ended: Array | None = None
-        self._copiers: list[_CopiesFinal] = []
+        is_same_step = self._mode is AutoresetMode.SAME_STEP
+        self._copiers = [_CopiesFinal(env) for env in self._members if is_same_step]
 
     def prepare(self, place: Place, reads_masks: bool | None) -> None:
         super().prepare(place, reads_masks)
-        if self.device == place.name and self._mode is AutoresetMode.SAME_STEP:
-            self.place = place  # the host then never looks at what the envs return
+        # On a GPU, the host then never looks at what the envs return.
+        is_direct = self._mode is AutoresetMode.SAME_STEP and self._scorer is None
+        self.place = place if is_direct and self.device == place.name else HOST
+
+    @property
+    def identity(self) -> set[int]:
+        return super().identity | {id(env.unwrapped) for env in self._members}
 
     def _start(self, seed: int | None) -> Any:
         return self.envs.reset(seed=seed)
@@ -61,14 +71,11 @@ class VectorBatch(HostedBatch):
         observations, info = result
         first = observation_parts(self.observation_space)[0].find(observations)
         self._tensors_on = first.device if is_tensor(first) else None
-        self.device = str(self._tensors_on or "cpu")
+        self.device, self.gives_tensors = str(self._tensors_on or "cpu"), is_tensor(first)
         self._decode = ActionDecoder(self.action_space, self._tensors_on)
         self.observations, self._ended = self._stored(observations), None
         self._mask_method = masks.vector_method(self.envs)
         self.gives_masks = self._mask_method is not None or masks.KEY in info
-        if isinstance(base := self.envs.unwrapped, SyncVectorEnv):
-            is_same_step = self._mode is AutoresetMode.SAME_STEP
-            self._copiers = [_CopiesFinal(env) for env in base.envs if is_same_step]
         self._read_masks(info)
 
     def _step(self, actions: Array, rewards: Array, terminated: Array, truncated: Array) -> Array:
@@ -88,6 +95,7 @@ class VectorBatch(HostedBatch):
             return self._stored(info["final_obs"]) if "final_obs" in info else None
 
         ended = terminated | truncated
+        step = Step(rewards, ended, truncated, info)
         any_ended = np.count_nonzero(ended) > 0
         finals = self._finals(info, truncated) if any_ended and truncated.any() else None
         if self._mode is AutoresetMode.NEXT_STEP:
@@ -98,6 +106,8 @@ class VectorBatch(HostedBatch):
             if self.reads_masks and not self._mask_method:
                 new, old = self._masks_in(fresh), self._masks_in(info, ended)
                 info = {masks.KEY: np.where(ended[:, None], new, old)}
+        if self._scorer is not None:
+            self._score(step)
         self._read_masks(info)
         return finals
 

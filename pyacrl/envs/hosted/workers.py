@@ -1,13 +1,11 @@
 """Envs in worker processes, and what becomes of those when one of them fails."""
 
-import copy
 import functools
 import multiprocessing.connection
 import os
+import secrets
 import signal
-import sys
 import threading
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -15,51 +13,153 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
-from pyacrl.arrays import FLOAT64, HOST
-from pyacrl.envs import masks
-from pyacrl.envs.batch import Vector
-from pyacrl.envs.hosted import statistics
-from pyacrl.envs.hosted.local import Env, name_of
-from pyacrl.envs.hosted.vector import VectorBatch
-from pyacrl.spaces import observation_layout
+from pyacrl.arrays import Array, to_numpy
+from pyacrl.envs.batch import EnvBatch, Vector
+from pyacrl.envs.hosted import logs, scores
+from pyacrl.envs.hosted.edits import Edits, GuardsAttributes
+from pyacrl.envs.hosted.local import Env, held_envs
+from pyacrl.envs.hosted.reporter import FAILURE, Reporter
+from pyacrl.envs.hosted.vector import Info, VectorBatch
+from pyacrl.spaces import observation_parts
 
-_FAILURE = "failure"
 _PATIENCE = 0.5  # seconds
+_ASYNC_SETTINGS = (
+    *("env_fns", "shared_memory", "copy", "context", "daemon", "worker"),
+    *("observation_mode", "autoreset_mode", "max_concurrency"),
+)
 
 
 class WorkerBatch(VectorBatch):
-    """Our own worker processes, or a user's `AsyncVectorEnv`."""
+    """Our own worker processes, or a user's `AsyncVectorEnv`. A failure ends them all."""
+
+    _is_remote = True
 
     def __init__(self, envs: Vector) -> None:
-        super().__init__(envs)
-        self._base: Any = envs.unwrapped
-        self.name = getattr(self._base, "env_name", self.name)
+        base: Any = envs.unwrapped
+        self._base, self._is_ours = base, type(base) is WorkerEnvs
+        scorer: Any = scores.FromInfos() if self._is_ours else scores.FromRecorders(self._base)
+        is_needed = all(self._base.get_attr("has_own_score")) if self._is_ours else scorer.is_needed
+        super().__init__(envs, scorer if is_needed else None)
+        self.name = self._base.get_attr("env_name")[0] if self._is_ours else self.name
+        self._is_stopped, self._keeps_finals = False, self._is_ours
+
+    def probe(self, seed: int) -> None:
+        super().probe(seed)
+        self._find_logs()
+
+    def follow(self, original: EnvBatch) -> None:
+        self._base.apply_edits(original.edits())
+
+    def edits(self) -> list[Edits]:
+        return self._base.edits if self._is_ours else []
+
+    def evaluating(self, learnt: dict[str, Any]) -> Any:
+        self._restart_if_stopped()
+        return super().evaluating(learnt)
+
+    @property
+    def is_closed(self) -> bool:
+        return self.envs.closed and not self._is_stopped
+
+    def close(self) -> None:
+        self._is_stopped = False
+        super().close()
+
+    def _start(self, seed: int | None) -> Any:
+        self._restart_if_stopped()
+        return super()._start(seed)
+
+    def _finals(self, info: Info, truncated: Array) -> Array:
+        finals = super()._finals(info, truncated)
+        is_suspect = not self._keeps_finals and self._mode is AutoresetMode.SAME_STEP
+        if is_suspect and (to_numpy(finals) == to_numpy(self.observations))[truncated].any():
+            with self.guarding_files():
+                _require_fresh_arrays(self._base.env_fns[0]())
+            self._keeps_finals = True
+        return finals
 
     def _fail(self, error: BaseException) -> None:
-        better = None if self._base.closed else stop_workers(self._base, error)
+        better = None
+        if not (self._base.closed or self._is_stopped):
+            self._is_stopped, better = True, stop_workers(self._base, error)
+            if isinstance(error, KeyboardInterrupt) and not self._is_ours:
+                self._restart_if_stopped()  # its owner may want it before we do
         super()._fail(better or error)
         if better:
             raise better from error
 
+    def _restart_if_stopped(self) -> None:
+        """The new workers get the statistics, and those of our own the edits, of the old ones."""
+        if self._is_stopped:
+            logs.set_aside(self._logs)
+            self._base.closed = False
+            if self._is_ours:
+                self._base.start(secrets.randbits(30))
+            else:
+                known = vars(self._base).keys() & _ASYNC_SETTINGS
+                AsyncVectorEnv.__init__(self._base, **{x: getattr(self._base, x) for x in known})
+            self._is_stopped = False
+            self.load_statistics(self._statistics)
+            self._find_logs()
 
-class WorkerEnvs(AsyncVectorEnv):
-    """An env a process. Infos hold action masks alone. After a failure, `reset` starts anew."""
+    def _find_logs(self) -> None:
+        of_workers = (logs.open_logs(process.pid) for process in self._base.processes)
+        self._logs = set().union(*of_workers) - logs.open_logs()
 
-    def __init__(self, make: Callable[[], Env], count: int) -> None:
-        self._make, self.has_failed = make, False
-        self._talking = threading.Lock()  # a callback may ask while an A3C worker steps
+
+def _require_fresh_arrays(env: Env) -> None:
+    """Gymnasium's worker sends a final observation only after the reset that follows it."""
+    with env:
+        env.reset()
+        last, first = env.step(env.action_space.sample())[0], env.reset()[0]
+    for part in observation_parts(env.observation_space):
+        if (last is first and part.path) or np.shares_memory(part.find(last), part.find(first)):
+            raise ValueError(
+                "the env reuses its observation array, so in same-step mode an AsyncVectorEnv "
+                "loses each final observation: return a copy, use another autoreset_mode, or pass "
+                "the env's function with vectorization_mode='async'"
+            )
+
+
+class WorkerEnvs(GuardsAttributes, AsyncVectorEnv):
+    """An env a process. Infos hold action masks and scores alone."""
+
+    def __init__(self, make: Callable[[], Env], count: int, seed: int) -> None:
+        self._make, self.num_envs, self.is_stopped = make, count, False
+        self.edits: list[Edits] = []  # of each worker
+        self.start(seed)
+
+    def start(self, seed: int) -> None:
+        # Python 3.14's forkserver would lose all that was set up since the start, and run a script
+        # with no __main__ guard again. So only a user's choice of spawn keeps us from forking.
+        spawns = multiprocessing.get_start_method(allow_none=True) == "spawn"
+        shared = (
+            os.getpid(),
+            dict(gymnasium.registry) if spawns else {},
+            bool(held_envs(self._make)),
+        )
+        makers = [
+            functools.partial(Reporter, self._make, seed + i, *shared) for i in range(self.num_envs)
+        ]
+        self.is_built, self._talking = False, threading.RLock()  # A3C's callbacks may ask too
         try:
-            makers = [functools.partial(_Reporter, make, os.getpid())] * count
-            super().__init__(makers, autoreset_mode=AutoresetMode.SAME_STEP)
-            self.env_name: str = self.get_attr("env_name")[0]
+            mode = AutoresetMode.SAME_STEP
+            super().__init__(makers, context="spawn" if spawns else "fork", autoreset_mode=mode)
+            self.is_stopped = False
+            self.apply_edits(self.edits)
         except BaseException as error:
             if failure := stop_workers(self, error):
                 raise failure from error
             raise
+        self.is_built = True
+
+    def apply_edits(self, edits: list[Edits]) -> None:
+        """Where there are more workers than edits, these go round again."""
+        if any(edits):
+            by_worker = {each.pid: edits[i % len(edits)] for i, each in enumerate(self.processes)}
+            self.call("apply_edits", by_worker)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        if self.has_failed:
-            WorkerEnvs.__init__(self, self._make, self.num_envs)
         with self._talking:
             return super().reset(seed=seed, options=options)
 
@@ -67,8 +167,26 @@ class WorkerEnvs(AsyncVectorEnv):
         with self._talking:
             return super().step(actions)
 
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self._ask(name)
+
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         with self._talking:
+            if name == "has_wrapper_attr":
+                return super().call(name, *args)
+            results = self._ask(name, *args, **kwargs)
+            self.edits = [*super().call("edits")]
+            return results
+
+    def set_attr(self, name: str, values: Any) -> None:
+        with self._talking:
+            super().set_attr(name, values)
+            self.edits = [*super().call("edits")]
+
+    def _ask(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        with self._talking:
+            if not all(super().call("has_wrapper_attr", name)):  # which would end the workers
+                raise AttributeError(f"the envs have no attribute {name!r}")
             return super().call(name, *args, **kwargs)
 
     def reset_wait(self, timeout: float | None = None) -> Any:
@@ -78,11 +196,14 @@ class WorkerEnvs(AsyncVectorEnv):
         return self._receive(super().step_wait, timeout)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        if terminate or not all(process.is_alive() for process in self.processes):
+        if (
+            terminate
+            or self.is_stopped
+            or not all(process.is_alive() for process in self.processes)
+        ):
             stop_workers(self, None)
         else:
             super().close_extras(timeout)
-        self.has_failed = False
 
     def _receive(self, wait: Callable[[float | None], Any], timeout: float | None) -> Any:
         # Gymnasium reads the pipes in turn, so one stuck worker would hide another's death.
@@ -93,9 +214,9 @@ class WorkerEnvs(AsyncVectorEnv):
                 raise EOFError("a worker has ended")
             pending.difference_update(ready)
         results = wait(timeout)
-        if _FAILURE in (info := results[-1]):
-            index = np.flatnonzero(info[f"_{_FAILURE}"])[0]
-            cause, trace = info[_FAILURE][index]
+        if FAILURE in (info := results[-1]):
+            index = np.flatnonzero(info[f"_{FAILURE}"])[0]
+            cause, trace = info[FAILURE][index]
             error = RuntimeError(f"env {index} raised {cause}")
             error.add_note(f"in its worker process:\n{trace}")
             raise error
@@ -123,67 +244,7 @@ def stop_workers(envs: AsyncVectorEnv, error: BaseException | None) -> RuntimeEr
     for pipe in filter(None, getattr(envs, "parent_pipes", [])):
         pipe.close()
     if isinstance(envs, WorkerEnvs):
-        envs.has_failed = True
+        envs.is_stopped = True
     else:
         envs.closed = True
     return better
-
-
-class _Reporter(gymnasium.Env[Any, Any]):
-    """Runs in a worker. It reports a failure as text, since not every exception can be pickled."""
-
-    def __init__(self, make: Callable[[], Env], parent: int) -> None:
-        if os.getpid() != parent:  # which makes one too, to learn the spaces
-            signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
-            if torch := sys.modules.get("torch"):  # a fork does not copy its threads
-                torch.set_num_threads(1)
-        self._env = env = make()
-        self.observation_space, self.action_space = env.observation_space, env.action_space
-        self.metadata = dict(env.metadata)
-        self.env_name = name_of(env.unwrapped)
-        self._layout = observation_layout(env.observation_space)
-        self._masks = masks.single_method(env)
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        if seed is not None:  # or envs that use NumPy's global stream would all draw the same
-            np.random.seed(seed % 2**32)
-        try:
-            observation, info = self._env.reset(seed=seed, options=options)
-            return self._checked(observation), self._info(info)
-        except Exception as error:
-            return self.observation_space.sample(), _describe(error)
-
-    def step(self, action: Any) -> Any:
-        try:
-            observation, reward, terminated, truncated, info = self._env.step(action)
-            paid = HOST.convert(reward, FLOAT64, (), "the reward").item()
-            outcome = paid, bool(terminated), bool(truncated)
-            if terminated or truncated:  # the reset may reuse its array
-                return copy.deepcopy(self._checked(observation)), *outcome, {}
-            return self._checked(observation), *outcome, self._info(info)
-        except Exception as error:
-            return self.observation_space.sample(), 0.0, False, False, _describe(error)
-
-    def close(self) -> None:
-        self._env.close()
-
-    def has_wrapper_attr(self, name: str) -> bool:
-        return name in statistics.NAMES and self._env.has_wrapper_attr(name)
-
-    def get_wrapper_attr(self, name: str) -> Any:
-        return self._env.get_wrapper_attr(name) if name in statistics.NAMES else getattr(self, name)
-
-    def set_wrapper_attr(self, name: str, value: Any, **options: Any) -> Any:
-        return self._env.set_wrapper_attr(name, value, **options)
-
-    def _checked(self, observation: Any) -> Any:
-        stored = self._layout.stored(observation, ())  # shared memory would broadcast a wrong shape
-        return observation if self._layout.parts else stored
-
-    def _info(self, info: dict[str, Any]) -> dict[str, Any]:
-        mask = self._masks() if self._masks else info.get(masks.KEY)
-        return {} if mask is None else {masks.KEY: np.asarray(masks.flat(mask))}
-
-
-def _describe(error: Exception) -> dict[str, Any]:
-    return {_FAILURE: (f"{type(error).__name__}: {error}", traceback.format_exc())}

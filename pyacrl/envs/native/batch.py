@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from pyacrl.arrays import Array, Place
+from pyacrl.arrays import FLOAT64, Array, Place
 from pyacrl.envs.batch import EnvBatch
 from pyacrl.envs.native.vector import AUTORESET_MODES, NativeVectorEnv
 
@@ -26,6 +27,8 @@ class NativeBatch(EnvBatch):
         layout = self.observation_layout
         shape = (envs.num_envs, *layout.shape)
         self.observations, self.finals = (envs.place.zeros(shape, layout.dtype) for _ in range(2))
+        self._state = envs.state.T
+        self._left_at = envs.place.zeros(tuple(self._state.shape), FLOAT64)
 
     def probe(self, seed: int) -> None:
         pass
@@ -50,14 +53,35 @@ class NativeBatch(EnvBatch):
         return self.finals if self.place.is_gpu or truncated.any() else None
 
     def resume(self) -> None:
+        super().resume()
         self.core = self.envs.core  # a changed keyword makes a new one
 
     def pause(self) -> None:
+        super().pause()
         self.envs.move_count += 1  # so that another agent on the same envs notices
         self._moves = self.envs.move_count
+        self._left_at[...] = self._state
 
     def was_moved(self) -> bool:
-        return self._moves != self.envs.move_count
+        """A state that was only written to is taken up as it is."""
+        if self._moves != self.envs.move_count:
+            return True
+        if not self.envs.closed and _differ(self._state, self._left_at):
+            self.observations[:] = self.envs.observe()
+        return False
+
+    @property
+    def time_limit(self) -> int:
+        return max(self.envs.max_episode_steps, 0)
+
+    def edits(self) -> list[Any]:
+        return [self.envs.keywords, self.envs.max_episode_steps]
+
+    def follow(self, original: EnvBatch) -> None:
+        if (edits := original.edits()) and repr(edits) != repr(self.edits()):
+            if repr(edits[0]) != repr(self.envs.keywords):
+                self.envs.set_keywords(**edits[0])
+            self.envs.max_episode_steps = edits[1]
 
     def task(self) -> dict[str, Any]:
         return task_of(self.envs)
@@ -70,9 +94,11 @@ class NativeBatch(EnvBatch):
 
 
 def copy_of(envs: NativeVectorEnv, count: int, threads: int | None, **changes: Any) -> NativeBatch:
-    batch = NativeBatch(envs.sibling(count, threads=threads or envs.threads, **changes))
-    batch.is_owned = True
-    return batch
+    return NativeBatch(envs.sibling(count, threads=threads or envs.threads, **changes)).owned()
+
+
+def _differ(a: Array, b: Array) -> bool:
+    return a.tobytes() != b.tobytes() if isinstance(a, np.ndarray) else not a.equal(b)
 
 
 def task_of(envs: NativeVectorEnv) -> dict[str, Any]:

@@ -1,0 +1,62 @@
+"""torch's process-wide and per-thread modes, as a run needs them while it lasts."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_BACKENDS: Any = torch.backends
+_MATMUL = _BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul
+_CUDNN = _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn
+
+
+@contextlib.contextmanager
+def acting(device: torch.device, precision: str) -> Iterator[None]:
+    """The network computes at `precision`, whatever the caller has set."""
+    flags = [*_CUDNN, _MATMUL[0]] if device.type == "cuda" else [_MATMUL[1]]
+    is_exact = precision == "float32" or device.type != "cuda"
+    with contextlib.ExitStack() as undo:
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            undo.enter_context(torch.autocast(device.type, enabled=False))
+        if any((each.fp32_precision in ("none", "ieee")) != is_exact for each in flags):
+            undo.enter_context(_precision(is_exact))
+        yield
+
+
+@contextlib.contextmanager
+def learning(device: torch.device, precision: str, threads: int | None) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+        undo.enter_context(acting(device, precision))
+        if threads not in (None, previous := torch.get_num_threads()):
+            undo.callback(torch.set_num_threads, previous)
+            torch.set_num_threads(threads)
+        if device.type == "cuda":
+            undo.enter_context(torch.cuda.device(device))
+            # torch's own backward thread starts with no CUDA context, and cuBLAS warns of that.
+            undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+        yield
+
+
+@contextlib.contextmanager
+def _precision(is_exact: bool) -> Iterator[None]:
+    """torch has an old and a new set of flags, and reading the old raises unless they agree."""
+    new, matmul, cudnn = [each.fp32_precision for each in (*_MATMUL, *_CUDNN)], "highest", True
+    with contextlib.suppress(RuntimeError):  # the user has set the new ones alone
+        matmul = torch.get_float32_matmul_precision()
+    with contextlib.suppress(RuntimeError):
+        cudnn = _BACKENDS.cudnn.allow_tf32
+
+    def set_all(matmul: str, cudnn: bool, new: list[str]) -> None:
+        torch.set_float32_matmul_precision(matmul)
+        _BACKENDS.cudnn.allow_tf32 = cudnn
+        for flag, value in zip((*_MATMUL, *_CUDNN), new, strict=True):
+            flag.fp32_precision = value
+
+    set_all("highest" if is_exact else "high", not is_exact, ["ieee" if is_exact else "tf32"] * 4)
+    try:
+        yield
+    finally:
+        set_all(matmul, cudnn, new)
