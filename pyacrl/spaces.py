@@ -222,11 +222,11 @@ def _leaves(space: Space, path: Path) -> Iterator[tuple[Path, Any]]:
         yield path, space
     else:
         where = "".join(f"[{key!r}]" for key in path)
-        advice = "leave it out with gymnasium.wrappers.FilterObservation, or " * bool(path)
+        advice = ", or leave it out with gymnasium.wrappers.FilterObservation" * bool(path)
         raise TypeError(
             "the observation space must be a Box, Discrete, MultiDiscrete or MultiBinary, or a "
-            f"Dict or Tuple of them, but observation{where} is a {type(space).__name__}: "
-            f"{advice}turn it into numbers with a wrapper"
+            f"Dict or Tuple of them, not {type(space).__name__}. Turn observation{where} into "
+            f"numbers with a wrapper{advice}"
         )
 
 

@@ -1,6 +1,9 @@
 """Launches each CUDA kernel on ragged sizes, for compute-sanitizer to watch."""
 
+import gymnasium
+import numpy as np
 import torch
+from gymnasium import wrappers
 
 import pyacrl
 from pyacrl.envs import native_envs
@@ -35,6 +38,17 @@ pyacrl.PPO(
     device="cuda",
     engine="fused",
 ).learn(1)
+
+
+def stretched_and_clipped():
+    env = wrappers.RescaleAction(
+        gymnasium.make("Pendulum-v1", max_episode_steps=2), *np.float32([16, 30])
+    )
+    return wrappers.ClipReward(env, -1, 1)
+
+
+settings = {"num_envs": 3, "n_steps": 5, "n_epochs": 1, "cuda_graphs": False, "device": "cuda"}
+pyacrl.PPO(stretched_and_clipped, **settings).learn(1)
 
 for shape in [(1, 1), (37, 131), (1001, 3)]:
     numbers = torch.randn(shape, device="cuda")

@@ -47,7 +47,7 @@ SMALL = {"n_steps": 8, "n_epochs": 1, "hidden": (8,), "seed": 0, "threads": 1}
         ({"network": "cnn"}, ValueError, "2 to 4 axes"),
         ({"recurrent": "rnn"}, ValueError, "unknown recurrent 'rnn'"),
         ({"env": "ALE/Pong-v5", "vectorization_mode": "async"}, ValueError, "ale-py's"),
-        ({"env": CountingEnv()}, TypeError, "a function that makes"),
+        ({"env": 3}, TypeError, "a function that makes"),
         ({"env": lambda: 3}, TypeError, "must return a gymnasium.Env"),
     ],
 )

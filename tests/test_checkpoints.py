@@ -208,8 +208,9 @@ def test_the_statistics_of_each_envs_wrappers_come_back(path, mode, caplog):
     assert loaded.evaluate(1).mean == agent.evaluate(1).mean and not caplog.text
     agent.close()
     loaded.close()
-    pyacrl.load(path, "Pendulum-v1").close()
-    assert "no such wrapper here" in caplog.text
+    pyacrl.A2C("Pendulum-v1", **SMALL).save(path)
+    pyacrl.load(path, normalised)
+    assert "holds no statistics" in caplog.text
 
 
 def test_the_statistics_of_a_vector_wrapper_come_back(path):

@@ -63,5 +63,5 @@ def test_autograd_on_a_whole_rollout_counts_against_the_memory(name, settings, m
 
 def test_a_part_of_an_observation_that_cannot_be_used_is_named():
     space = Dict(image=Box(0, 1, (2,)), mission=Text(9))
-    with pytest.raises(TypeError, match=r"\['mission'\] is a Text: .*FilterObservation"):
+    with pytest.raises(TypeError, match=r"Text.*\['mission'\].*FilterObservation"):
         pyacrl.PPO(lambda: NoiseEnv(space, Discrete(2)))

@@ -103,12 +103,13 @@ def test_wrappers_of_the_batch_and_nothing_left_in_them(wrap):
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
-def test_a_users_workers_are_scored_by_their_recorder_or_refused(mode):
-    envs = AsyncVectorEnv([SINGLE["recorded, normalised"][0]] * 2, autoreset_mode=mode)
-    assert_scores(A2C(envs, **SMALL), 1000)
-    envs.close()
-    envs = AsyncVectorEnv([SINGLE["normalised"][0]], autoreset_mode=mode)
-    with pytest.raises(ValueError, match=r"NormalizeReward hides .* RecordEpisodeStatistics"):
+def test_a_users_workers_are_scored_by_their_wrappers_or_refused(mode):
+    for name in ("recorded, normalised", "normalised", "recorded, in lives"):
+        envs = AsyncVectorEnv([SINGLE[name][0]] * 2, autoreset_mode=mode)
+        assert_scores(A2C(envs, **SMALL), 1000)
+        envs.close()
+    envs = AsyncVectorEnv([SINGLE["clipped"][0]], autoreset_mode=mode)
+    with pytest.raises(ValueError, match=r"ClipReward hides .* RecordEpisodeStatistics"):
         A2C(envs, **SMALL)
     envs.close()
 

@@ -158,7 +158,7 @@ class LocalBatch(HostedBatch):
             if self.reads_masks or masks.KEY in info:
                 self._mask(i, method, info)
         if self._scorer is not None:
-            self._score(Step(rewards, terminated | truncated, truncated, {}))
+            self._score(Step(rewards, terminated, truncated, {}))
         return finals
 
     def _observe(self, i: int, observation: Any) -> None:

@@ -24,9 +24,14 @@ class Step(NamedTuple):
     """As the outermost wrapper gave it."""
 
     rewards: Array
-    ended: Array
+    terminated: Array
     truncated: Array
     info: dict[str, Any]
+    fillers: Array | None = None
+
+    @property
+    def ended(self) -> Array:
+        return self.terminated | self.truncated
 
 
 class Scorer(Protocol):
@@ -124,7 +129,7 @@ class Taps:
             tap.restart()
 
     def take(self, step: Step) -> tuple[Array, Array]:
-        paid, is_over = step.rewards.astype(float), step.ended.copy()
+        paid, is_over = step.rewards.astype(float), step.ended
         for i, tap in enumerate(self._taps):
             if tap.is_needed:
                 paid[i], is_over[i] = tap.take(step.truncated[i])
@@ -170,19 +175,43 @@ class FromInfos:
         return paid, is_over > 0
 
 
-class FromRecorders(FromInfos):
-    """For a user's worker processes, where only a recording wrapper can see the score."""
+def in_users_workers(envs: Any) -> Scorer | None:
+    """No tap reaches into those, so the score must be read off a wrapper."""
+    names = re.findall(r"<(\w+)(?=<)", envs.call("__str__")[0])
+    depth = _depth([{name} for name in names])
+    if depth is None or names[depth] in _RECORDERS:
+        return None if depth is None else _FromRecorders(envs)
+    if names[depth] == "NormalizeReward" and names.count(names[depth]) == 1:
+        return _FromDiscountedSums(envs)
+    raise ValueError(
+        f"{names[depth]} hides the env's own score in the workers: wrap the env in "
+        "RecordEpisodeStatistics first, or use a function and vectorization_mode='async'"
+    )
+
+
+class _FromDiscountedSums(FromInfos):
+    """NormalizeReward keeps a discounted sum of the rewards that it is given."""
 
     def __init__(self, envs: Any) -> None:
-        names = [{name} for name in re.findall(r"<(\w+)(?=<)", envs.call("__str__")[0])]
-        depth = _depth(names)
-        self.is_needed = depth is not None
-        if depth is not None and not names[depth] & _RECORDERS:
-            raise ValueError(
-                f"{names[depth].pop()} hides the env's own score in the workers: wrap the env in "
-                "RecordEpisodeStatistics first, or use a function and vectorization_mode='async'"
-            )
-        has_key = self.is_needed and all(envs.call("has_wrapper_attr", "_stats_key"))
+        self._envs = envs
+
+    def attach(self) -> None:
+        self._gamma, self._sums = (self._read(name) for name in ("gamma", "discounted_reward"))
+
+    restart = attach
+
+    def take(self, step: Step) -> tuple[Array, Array]:
+        before, self._sums = self._sums, self._read("discounted_reward")
+        paid = self._sums - before * self._gamma * ~step.terminated
+        return paid if step.fillers is None else paid * ~step.fillers, step.ended
+
+    def _read(self, name: str) -> Array:
+        return np.ravel(self._envs.get_attr(name))
+
+
+class _FromRecorders(FromInfos):
+    def __init__(self, envs: Any) -> None:
+        has_key = all(envs.call("has_wrapper_attr", "_stats_key"))
         self._key = envs.get_attr("_stats_key")[0] if has_key else "episode"
 
     def take(self, step: Step) -> tuple[Array, Array]:

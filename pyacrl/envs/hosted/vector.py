@@ -95,7 +95,7 @@ class VectorBatch(HostedBatch):
             return self._stored(info["final_obs"]) if "final_obs" in info else None
 
         ended = terminated | truncated
-        step = Step(rewards, ended, truncated, info)
+        step = Step(rewards, terminated, truncated, info, self._ended)
         any_ended = np.count_nonzero(ended) > 0
         finals = self._finals(info, truncated) if any_ended and truncated.any() else None
         if self._mode is AutoresetMode.NEXT_STEP:

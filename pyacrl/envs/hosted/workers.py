@@ -37,9 +37,8 @@ class WorkerBatch(VectorBatch):
     def __init__(self, envs: Vector) -> None:
         base: Any = envs.unwrapped
         self._base, self._is_ours = base, type(base) is WorkerEnvs
-        scorer: Any = scores.FromInfos() if self._is_ours else scores.FromRecorders(self._base)
-        is_needed = all(self._base.get_attr("has_own_score")) if self._is_ours else scorer.is_needed
-        super().__init__(envs, scorer if is_needed else None)
+        ours = scores.FromInfos() if self._is_ours and any(base.get_attr("has_own_score")) else None
+        super().__init__(envs, ours if self._is_ours else scores.in_users_workers(base))
         self.name = self._base.get_attr("env_name")[0] if self._is_ours else self.name
         self._is_stopped, self._keeps_finals = False, self._is_ours
 
@@ -65,9 +64,9 @@ class WorkerBatch(VectorBatch):
         self._is_stopped = False
         super().close()
 
-    def _start(self, seed: int | None) -> Any:
+    def resume(self) -> None:
         self._restart_if_stopped()
-        return super()._start(seed)
+        super().resume()
 
     def _finals(self, info: Info, truncated: Array) -> Array:
         finals = super()._finals(info, truncated)
