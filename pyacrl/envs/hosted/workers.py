@@ -98,7 +98,7 @@ class WorkerBatch(VectorBatch):
                 known = vars(self._base).keys() & _ASYNC_SETTINGS
                 AsyncVectorEnv.__init__(self._base, **{x: getattr(self._base, x) for x in known})
             self._is_stopped = False
-            self.load_statistics(self._statistics)
+            self.load_statistics(dict(self._statistics))
             self._find_logs()
 
     def _find_logs(self) -> None:
