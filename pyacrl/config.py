@@ -112,15 +112,19 @@ class Config:
         return self.passes() * math.ceil(self.n_steps * self.num_envs / self.samples_per_step())
 
     def is_scheduled(self) -> bool:
-        return any(v != "constant" for k, v in vars(self).items() if k.endswith("_schedule"))
+        return {self.learning_rate_schedule, getattr(self, "clip_range_schedule", "constant")} != {
+            "constant"
+        }
 
     def scheduled(self, name: str, steps: int, first: int = 0) -> float:
         """Setting `name` after `steps` env steps, if its schedule began at step `first`."""
         schedule, start = getattr(self, f"{name}_schedule"), float(getattr(self, name))
+        if schedule == "constant":
+            return start
         done = (steps - first) / (self.total_steps - first) if steps < self.total_steps else 1
         if schedule == "cosine":
             return start * (1 + math.cos(math.pi * done)) / 2
-        return start * (1 - done) if schedule == "linear" else start
+        return start * (1 - done)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """What only a card can show: graphs, deferred faults, streams and precision."""
 
 import logging
+import warnings
 
 import gymnasium
 import numpy as np
@@ -95,6 +96,7 @@ def test_an_iteration_waits_for_the_card_only_to_read_its_metrics(engine, recwar
     torch.cuda.set_sync_debug_mode("warn")
     try:
         recwarn.clear()
+        warnings.simplefilter("always")
         agent.learn(4000)
     finally:
         torch.cuda.set_sync_debug_mode("default")

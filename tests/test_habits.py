@@ -53,7 +53,7 @@ def test_both_sets_of_precision_flags_agree_and_come_back(callers, precision, de
     finally:
         torch.set_float32_matmul_precision("highest")
     is_tf32 = device == "cuda" and precision == "tf32"
-    assert {flags[0] for flags in seen} == {"high" if is_tf32 else "highest"}
+    assert {flags[0] != "highest" for flags in seen} == {is_tf32}
     assert device == "cpu" or {flags[1] for flags in seen} == {is_tf32}
 
 

@@ -13,6 +13,8 @@ _OF_MODULES = weakref.WeakKeyDictionary[nn.Module, dict[str, Any]]()
 
 def remember(policy: nn.Module, statistics: dict[str, Any]) -> None:
     """With an empty dict, it is as if the module had never been trained."""
+    if _OF_MODULES.get(policy) is statistics:
+        return
     _OF_MODULES[policy] = statistics
     for module in policy.modules():
         if isinstance(module, MlpPolicy):

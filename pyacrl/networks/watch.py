@@ -36,6 +36,7 @@ class ModuleWatch:
         ]
         self._members += [m._buffers.values() for m in self._modules if type(m) is mlp.MlpPolicy]
         self._hooks = [table for module in self._modules for table in _OF_MODULE(module)]
+        self._hooks += [x for p in self._parameters for x in _OF_PARAMETER(p)[1:] if x is not None]
         self._attributes = [*map(vars, self._modules)]
         self._marks = self._measure()
 
@@ -51,7 +52,7 @@ class ModuleWatch:
             *itertools.chain.from_iterable(self._hooks),
             *map(len, self._attributes),  # a replaced method is a new one
             *map(Tensor.data_ptr, self._parameters),
-            *[(a, b and len(b), c and len(c)) for a, b, c in map(_OF_PARAMETER, self._parameters)],
+            *map(_OF_PARAMETER, self._parameters),
         ]
 
 

@@ -71,6 +71,8 @@ class Agent(Generic[ConfigType]):
         self._predict_random = np.random.default_rng(seeds.predict)
         self._player = Player(learner.network, self.trainer.batch, learner.buffer.is_masked)
         self._evaluator = Evaluator(self.trainer, self._progress, config, env)
+        shape, arrays = self.buffer.observation_layout.shape, self.buffer.normalizer.arrays
+        self._statistics: dict[str, Any] = {"shape": shape, "statistics": arrays}
         self._default_network = watch.signature(self.policy) if policy is None else None
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -243,12 +245,14 @@ class Agent(Generic[ConfigType]):
                 raise RuntimeError("the agent's envs are closed")
             with contextlib.ExitStack() as undo:
                 with self.trainer.turn:
-                    modes = self.device, self.config.precision, self._torch_threads()
-                    undo.enter_context(torch_modes.learning(*modes))
-                undo.callback(self._remember_statistics)
+                    self.trainer.learner.refresh()
+                    torch_modes.learn(
+                        undo, self.device, self.config.precision, self._torch_threads()
+                    )
                 self.trainer.run(loop)
         finally:
             self._learning.release()
+            self._remember_statistics()
         return self
 
     def predict(
@@ -341,18 +345,18 @@ class Agent(Generic[ConfigType]):
         """Closes the envs, if the agent made them."""
         self.trainer.close()
 
-    def _prepared(self) -> contextlib.AbstractContextManager[None]:
+    def _prepared(self) -> contextlib.AbstractContextManager[Any]:
         """For using the network, which may have been changed."""
         network = self.trainer.learner.network
         if network.has_changed():
             self.trainer.learner.refresh()
         network.prepare()
         is_fused = network.core is not None
-        return _AS_IT_IS if is_fused else torch_modes.acting(self.device, self.config.precision)
+        return _AS_IT_IS if is_fused else torch_modes.acting(network.device, self.config.precision)
 
     def _torch_threads(self) -> int | None:
         """Where torch only runs the user's env or callbacks, the count is the user's affair."""
-        uses_torch = self.engine == "torch" or isinstance(self.config, NPGConfig)
+        uses_torch = self.trainer.learner.unfused_because or isinstance(self.config, NPGConfig)
         if not uses_torch or self.trainer.batch.gives_tensors:
             return self.config.threads
         most = self.config.threads or min(torch.get_num_threads(), self._job.threads)
@@ -363,9 +367,6 @@ class Agent(Generic[ConfigType]):
 
     def _remember_statistics(self) -> None:
         if self.num_timesteps:
-            batch, arrays = self.trainer.batch, self.buffer.normalizer.arrays
-            known = {
-                "statistics": arrays,
-                "wrappers": batch.statistics() if batch.has_statistics else {},
-            }
-            statistics.remember(self.policy, known | {"shape": batch.observation_layout.shape})
+            batch = self.trainer.batch
+            self._statistics["wrappers"] = batch.statistics() if batch.has_statistics else {}
+            statistics.remember(self.policy, self._statistics)

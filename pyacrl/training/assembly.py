@@ -100,7 +100,9 @@ def assemble(
     batch.probe(seed)
     is_default = policy is None
     if policy is None:
-        with torch.device("cpu"):  # whatever torch's default is
+        with contextlib.ExitStack() as on_cpu:
+            if torch.get_default_device().type != "cpu":
+                on_cpu.enter_context(torch.device("cpu"))
             policy = default_policy(
                 config, batch.observation_space, batch.action_space, seeds.weights
             )

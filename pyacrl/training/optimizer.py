@@ -33,7 +33,7 @@ class Optimizer:
     __slots__ = (
         *("parameters", "moved", "gradient", "first_moment", "second_moment", "steps", "join"),
         *("native_settings", "_names", "_buffer", "_eps", "_sizes", "_change", "_gradients"),
-        *("_changes", "_is_adam", "_schedule", "_plan"),
+        *("_changes", "_is_adam", "_schedule", "_plan", "_moments"),
     )
 
     def __init__(
@@ -58,6 +58,7 @@ class Optimizer:
         if shared is not None:
             self.first_moment, self.second_moment = shared.first_moment, shared.second_moment
             self.steps = shared.steps
+        self._moments = [*map(self._per_parameter, (self.first_moment, self.second_moment))]
         self._schedule = buffer.place.zeros(2, FLOAT64)  # learning rate, clip range
         self._plan = buffer.place.zeros(6, FLOAT32)
         # In a data-parallel job: makes `gradient` and the loss those of all ranks.
@@ -87,15 +88,14 @@ class Optimizer:
 
     def slots(self) -> fused.Slots:
         """The arrays that the fused engine steps in place."""
-        moments = map(self._per_parameter, (self.first_moment, self.second_moment))
-        slots = map(fused.slot, self.moved, self._gradients, *moments)
+        slots = map(fused.slot, self.moved, self._gradients, *self._moments)
         return dict(zip(self.parameters, slots, strict=True))
 
     def state_dict(self) -> dict[str, Any]:
         """The arrays themselves."""
         arrays = {"steps": self.steps}
-        for name, slot in zip(self._names, self.slots().values(), strict=True):
-            arrays |= {f"{kind}/{name}": slot[kind] for kind in ("first_moment", "second_moment")}
+        for name, first, second in zip(self._names, *self._moments, strict=True):
+            arrays |= {f"first_moment/{name}": first, f"second_moment/{name}": second}
         return arrays
 
     def step(

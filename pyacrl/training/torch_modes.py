@@ -11,33 +11,33 @@ _MATMUL = _BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul
 _CUDNN = _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn
 
 
-@contextlib.contextmanager
-def acting(device: torch.device, precision: str) -> Iterator[None]:
-    """The network computes at `precision`, whatever the caller has set."""
+def acting(device: torch.device, precision: str) -> contextlib.ExitStack:
+    """Until it is closed, the network computes at `precision`, whatever the caller has set."""
     flags = [*_CUDNN, _MATMUL[0]] if device.type == "cuda" else [_MATMUL[1]]
-    is_exact = precision == "float32" or device.type != "cuda"
-    with contextlib.ExitStack() as undo:
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-            undo.enter_context(torch.autocast(device.type, enabled=False))
-        if any((each.fp32_precision in ("none", "ieee")) != is_exact for each in flags):
-            undo.enter_context(_precision(is_exact))
-        yield
+    wanted = ("none", "ieee") if precision == "float32" or device.type != "cuda" else ("tf32",)
+    undo = contextlib.ExitStack()
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        undo.enter_context(torch.autocast(device.type, enabled=False))
+    if any(each.fp32_precision not in wanted for each in flags):
+        undo.enter_context(_precision("ieee" in wanted))
+    return undo
 
 
-@contextlib.contextmanager
-def learning(device: torch.device, precision: str, threads: int | None) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
+def learn(
+    undo: contextlib.ExitStack, device: torch.device, precision: str, threads: int | None
+) -> None:
+    """Sets all that training needs, until `undo` is closed."""
+    if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
-        undo.enter_context(acting(device, precision))
-        if threads not in (None, previous := torch.get_num_threads()):
-            undo.callback(torch.set_num_threads, previous)
-            torch.set_num_threads(threads)
-        if device.type == "cuda":
-            undo.enter_context(torch.cuda.device(device))
-            # torch's own backward thread starts with no CUDA context, and cuBLAS warns of that.
-            undo.enter_context(torch.autograd.set_multithreading_enabled(False))
-        yield
+    undo.enter_context(acting(device, precision))
+    if threads is not None and threads != (previous := torch.get_num_threads()):
+        undo.callback(torch.set_num_threads, previous)
+        torch.set_num_threads(threads)
+    if device.type == "cuda":
+        undo.enter_context(torch.cuda.device(device))
+        # torch's own backward thread starts with no CUDA context, and cuBLAS warns of that.
+        undo.enter_context(torch.autograd.set_multithreading_enabled(False))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from pyacrl.envs.hosted.scores import layers
@@ -23,13 +24,14 @@ class EditLog:
     def mark(self) -> None:
         self._seen = [table.copy() for table in self._tables]
 
-    def note(self, was_played: bool = False) -> None:
+    def note(self, was_played: Callable[[], bool] = bool) -> None:
         """If the user has played the env too, most of what changed is its episode's own."""
         for depth, (now, seen) in enumerate(zip(self._tables, self._seen, strict=True)):
             if len(now) == len(seen) and all(map(operator.is_, now.values(), seen.values())):
                 continue
+            is_episodic = was_played()
             for name, value in now.items():
-                is_setting = isinstance(value, _PLAIN) or not (was_played or name.startswith("_"))
+                is_setting = isinstance(value, _PLAIN) or not (is_episodic or name.startswith("_"))
                 if is_setting and name not in _NEVER and value is not seen.get(name, self):
                     self.edits[depth, name] = value
             self._seen[depth] = now.copy()

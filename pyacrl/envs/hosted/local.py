@@ -119,9 +119,8 @@ class LocalBatch(HostedBatch):
 
     def edits(self) -> list[Edits]:
         if self.is_paused:
-            was_played = self.was_moved()
             for log in self.envs.edit_logs:
-                log.note(was_played)
+                log.note(self.was_moved)
         return [log.edits for log in self.envs.edit_logs]
 
     def follow(self, original: EnvBatch) -> None:
