@@ -1,4 +1,4 @@
-"""Steps per second and peak memory of PPO on an Atari game, beside Stable-Baselines3."""
+"""Steps per second and peak memory of PPO on an Atari game, beside its bare envs and SB3."""
 
 import argparse
 import os
@@ -14,6 +14,7 @@ from benchmarks.workloads import Contender, Workload
 
 OURS = Contender("pyacrl", "on_atari.with_pyacrl", ("ale_py",))
 PEER = Contender("Stable-Baselines3", "on_atari.with_sb3", ("ale_py", "stable_baselines3", "cv2"))
+BARE = Contender("ale-py alone", "on_atari.bare_envs", ("ale_py",))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--num-envs", type=int, default=8, help="(default: 8)")
     add("--n-steps", type=int, default=128, help="of each env in a rollout (default: 128)")
     add("--device", default="cpu", help="of the networks (default: cpu)")
+    add("--precision", default="float32", help="of pyacrl's networks (default: float32)")
     add("--repeats", type=int, default=3, help="timed rounds (default: 3)")
     add("--seconds", type=float, default=6.0, help="length of one turn (default: 6)")
     add("--json", type=Path, metavar="FILE", help="also write every round's time here")
@@ -30,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if min(args.num_envs, args.n_steps, args.repeats, args.seconds) <= 0:
         parser.error("--num-envs, --n-steps, --repeats and --seconds must be positive")
 
-    os.environ["BENCHMARK_DEVICE"] = args.device
+    os.environ.update(BENCHMARK_DEVICE=args.device, BENCHMARK_PRECISION=args.precision)
     minibatch = max(args.num_envs * args.n_steps // 4, 2)
     workload = Workload("atari", args.env, args.num_envs, args.n_steps, 4, minibatch)
     report.console.print(f"{machine.cpu_name()}, {machine.core_count()} cores, on {args.device}")
@@ -38,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with ExitStack() as stack:
         workers = {
             each.name: stack.enter_context(closing(Worker(sys.executable, each, workload)))
-            for each in (OURS, PEER)
+            for each in (OURS, PEER, BARE)
         }
         setups = {name: worker.start for name, worker in workers.items()}
         results = compare(setups, args.seconds, args.repeats)

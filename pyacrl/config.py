@@ -1,6 +1,8 @@
 """Each algorithm's settings. These classes also yield the command line, so they import no torch."""
 
+import copy
 import dataclasses
+import json
 import math
 import types
 import typing
@@ -46,6 +48,8 @@ class Config:
     vectorization_mode: Literal["auto", "sync", "async", "envpool"] = "auto"
     """auto takes a native env if there is one, or else sync: in this process. async gives each
     env a worker process."""
+    env_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    """Keywords for the env's id or function: plain data, which a checkpoint keeps."""
     action_masks: bool = True
     """Honour the env's action masks, if it has any."""
     n_steps: int = 2048
@@ -324,6 +328,13 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
         if not isinstance(value, tuple | list):
             raise TypeError(f"{name} must be a tuple such as (64, 64), not {value!r}")
         return tuple(_checked(name, each, arguments[0]) for each in value)
+    if origin is dict:
+        try:
+            json.dumps({**value}, allow_nan=False)
+            return copy.deepcopy(dict(value))
+        except (TypeError, ValueError) as error:
+            advice = "bind anything else in a function that makes the env"
+            raise TypeError(f"{name} must be a dict of plain data ({error}): {advice}") from None
     if kind is bool:
         return checks.flag(name, value)
     if kind is int:

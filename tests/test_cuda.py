@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from oracle import NoiseEnv, ReferenceLearner, flat_weights, relative_error
+from scripted import CountingTensors
 from test_engines import learn_and_recall_batches
 from torch import nn
 
@@ -249,12 +250,30 @@ def test_a_network_too_wide_for_the_kernels_is_refused():
 def test_python_envs_feed_the_card_and_the_policy_answers_in_kind(engine):
     settings = SMALL | {"num_envs": 4, "n_steps": 64, "engine": engine}
     agent = pyacrl.PPO(lambda: gymnasium.make("CartPole-v1"), **settings).learn(1024)
-    assert set(graphs(agent).captured) == {"update"}
+    assert set(graphs(agent).captured) == {"update", *["acting step"] * (engine == "torch")}
     observations = agent.buffer.observations[0]
     actions = agent.predict(observations)
     assert actions.is_cuda
     np.testing.assert_array_equal(agent.predict(observations.cpu().numpy()), actions.cpu())
     assert agent.evaluate(3).lengths.min() > 5
+
+
+@pytest.mark.parametrize("recurrent", [None, "lstm"])
+@pytest.mark.parametrize("env", ["python", "next step", "tensors"])
+def test_the_acting_graph_changes_no_bit(env, recurrent):
+    def masked():
+        return NoiseEnv(
+            gymnasium.spaces.Box(0, 255, (8, 8, 3), np.uint8), gymnasium.spaces.Discrete(3), True
+        )
+
+    def make(**more):
+        envs = {"python": masked, "tensors": CountingTensors(4, "cuda")}.get(env)
+        envs = envs or gymnasium.make_vec("Pendulum-v1", 4, max_episode_steps=5)
+        settings = SMALL | {"num_envs": 4, "engine": "torch", "recurrent": recurrent}
+        return pyacrl.PPO(envs, **settings, **more)
+
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        assert "acting step" in graphs(with_and_without_graphs(make, 128)).captured
 
 
 def test_without_the_cuda_module_cpu_envs_feed_networks_on_the_card(monkeypatch):

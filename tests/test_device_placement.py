@@ -3,11 +3,13 @@
 import math
 from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
-from scripted import CountingTensors
+from oracle import NoiseEnv, flat_weights
+from scripted import CountingEnv, CountingTensors, counting_envs
 
 import pyacrl
 from pyacrl import arrays, native
@@ -251,3 +253,30 @@ def test_asking_for_a_missing_card_is_a_clear_error():
             make("CartPole-v1", device="cuda")
     large = pyacrl.PPO("CartPole-v1", num_envs=4096, n_steps=8, batch_size=32768)
     assert (large.device.type, large.device_reason) == ("cpu", "no GPU is available")
+
+
+@pytest.mark.parametrize("name", ["PPO", "VPG", "lstm"])
+@pytest.mark.parametrize("env", ["native", "masked", "next step", "clipped"])
+def test_steps_through_a_relay_give_the_same_run(env, name, monkeypatch):
+    def train():
+        envs = {
+            "native": lambda: pyacrl.make_vec("Taxi-v4", 3, max_episode_steps=5),
+            "masked": lambda: lambda: NoiseEnv(Box(0, 1, (2,)), Discrete(3), masked=True),
+            "next step": lambda: counting_envs(3, "NextStep"),
+            "clipped": lambda: lambda: gymnasium.wrappers.ClipReward(CountingEnv(), 0, 1),
+        }[env]()
+        kind, more = (
+            (pyacrl.PPO, {"recurrent": name}) if name == "lstm" else (getattr(pyacrl, name), {})
+        )
+        agent = kind(envs, num_envs=3, n_steps=8, normalize=True, seed=0, device="cpu", **more)
+        agent.learn(72)
+        return flat_weights(agent.policy).tolist(), agent.metrics[:4], agent.trainer.collector
+
+    *near, _ = train()
+    elsewhere = arrays.Host()
+    elsewhere.name = "cpu:0"  # the same memory, which the collector takes for another
+    monkeypatch.setattr("pyacrl.envs.batch.EnvBatch.place", elsewhere)
+    monkeypatch.setattr("pyacrl.envs.hosted.vector.HOST", elsewhere)
+    monkeypatch.setattr("pyacrl.envs.native.vector.place_of", lambda _: elsewhere)
+    *far, collector = train()
+    assert collector._relay is not None and far == near

@@ -33,7 +33,7 @@ def test_each_preset_is_valid_and_has_a_budget(name, env_id):
     config = CONFIGS[name].from_settings(settings)
     assert settings["total_steps"] >= 10 * config.num_envs * config.n_steps
     assert not {"seed", "device", "engine", "threads"} & set(settings)
-    assert env_id in pyacrl.envs.native_envs() or env_id in gymnasium.registry
+    assert env_id in [*pyacrl.envs.native_envs(), *gymnasium.registry, "ALE/*"]
 
 
 # TRPO's take several seconds each, and are left to the benchmark.

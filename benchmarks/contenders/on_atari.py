@@ -20,10 +20,23 @@ def with_pyacrl(workload: Workload) -> Job:
         num_envs=workload.num_envs,
         hidden=(),
         device=_device(),
+        precision=os.environ["BENCHMARK_PRECISION"],
         **workload.settings,
         **SETTINGS,
     )
     return lambda rollouts: agent.learn(rollouts * workload.steps)
+
+
+def bare_envs(workload: Workload) -> Job:
+    """Random actions and no learning, which is the most that any trainer could reach."""
+    import gymnasium
+    import numpy as np
+
+    envs = gymnasium.make_vec(f"ale_py:{workload.env_id}", workload.num_envs)
+    envs.reset(seed=0)
+    shape = workload.n_steps, workload.num_envs
+    actions = np.random.default_rng(0).choice(envs.single_action_space.n, shape)  # type: ignore[attr-defined]
+    return lambda rollouts: [envs.step(row) and None for _ in range(rollouts) for row in actions]
 
 
 def with_sb3(workload: Workload) -> Job:

@@ -1,6 +1,8 @@
 """Reads `pyacrl train`'s options, which go over a config file, a resumed run's, and a preset."""
 
+import ast
 import contextlib
+import dataclasses
 import io
 import re
 import shlex
@@ -72,6 +74,17 @@ def _spelt_out(word: str) -> str:
     return f"{found[1] or ''}{int(float(found[2]))}" if found and is_whole else word
 
 
+def _keyword(word: str) -> tuple[str, Any]:
+    """The value is a Python literal, or true or false, or else text."""
+    name, is_pair, text = word.partition("=")
+    if not (is_pair and name.isidentifier()):
+        raise ValueError(f"--env-kwargs takes NAME=VALUE, not {word!r}")
+    try:
+        return name, ast.literal_eval(text.capitalize() if text in ("true", "false") else text)
+    except (SyntaxError, ValueError):
+        return name, text
+
+
 def _require_same_run(job: Job, earlier: dict[str, Any], folder: Path) -> None:
     old, new = Job.from_values(earlier).values(), job.values()
     if new["seeds"] > old["seeds"] > 1:  # more seeds may join
@@ -82,11 +95,17 @@ def _require_same_run(job: Job, earlier: dict[str, Any], folder: Path) -> None:
 
 
 def _read(arguments: Sequence[str], job: Job) -> tuple[str, Job]:
+    kind, keywords = type(job.settings), job.settings.env_kwargs
+    hidden = [("env_kwargs", tyro.conf.Suppress[str], "")]  # it is an option of its own below
+    shown = dataclasses.make_dataclass("Settings", hidden, bases=(kind,), frozen=True, kw_only=True)
+    defaults = shown(**vars(job.settings))
+
     def train(
         env: str = "",
         /,
-        settings: Annotated[type(job.settings), tyro.conf.arg(name="")] = job.settings,  # type: ignore[valid-type]
+        settings: Annotated[shown, tyro.conf.arg(name="")] = defaults,  # type: ignore[valid-type]
         algo: Annotated[str, tyro.conf.arg(metavar=f"{{{','.join(CONFIGS)}}}")] = job.algo,
+        env_kwargs: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME=VALUE ...")] = (),
         out: Path | None = None,
         resume: Path | None = None,
         config: Path | None = None,
@@ -101,6 +120,7 @@ def _read(arguments: Sequence[str], job: Job) -> tuple[str, Job]:
         Args:
             env: An id, such as CartPole-v1, or module:name for an env of your own.
             algo: The algorithm. It decides which settings there are.
+            env_kwargs: Keywords for the env, such as g=3.7 or map_name=8x8.
             out: A new folder for the run; by default, the next free one under runs/.
             resume: Go on with the run in this folder, or without a value, the one in --out.
             config: A TOML file of these options. The command line overrides it.
@@ -112,7 +132,11 @@ def _read(arguments: Sequence[str], job: Job) -> tuple[str, Job]:
         """
         logging = {"log_every": log_every, "tensorboard": tensorboard}
         scoring = {"seeds": seeds, "eval_episodes": eval_episodes}
-        return env, {"settings": settings, "preset": preset} | logging | scoring
+        given = {"env_kwargs": keywords | dict(map(_keyword, env_kwargs))}
+        return env, {
+            "settings": kind(**vars(settings) | given),
+            "preset": preset,
+        } | logging | scoring
 
     _require_known_options(arguments, job.algo)
     try:

@@ -118,8 +118,9 @@ class EnvBatch(abc.ABC):
             batch.follow(self)
         return batch
 
-    def disown(self, identity: set[int]) -> None:  # noqa: B027
+    def disown(self, identity: set[int]) -> None:
         """Those envs have turned out to be the user's."""
+        self.is_owned = False
 
     def edits(self) -> list[Any]:
         """What the user has set on each env since it was made."""

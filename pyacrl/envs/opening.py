@@ -1,8 +1,11 @@
 """Turns what users pass as an env into an `EnvBatch`."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import gymnasium
@@ -10,9 +13,11 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from pyacrl import checks, extras
 from pyacrl.envs.batch import EnvBatch, Vector
-from pyacrl.envs.hosted import pools
-from pyacrl.envs.hosted.local import Env, LocalBatch
+from pyacrl.envs.hosted import logs, pools
+from pyacrl.envs.hosted.batch import HostedBatch
+from pyacrl.envs.hosted.local import Env, LocalBatch, held_envs
 from pyacrl.envs.hosted.tensors import TensorEnv, TensorVectorEnv
+from pyacrl.envs.hosted.vec_env import VecEnvBatch, VecEnvView, is_vec_env
 from pyacrl.envs.hosted.vector import VectorBatch
 from pyacrl.envs.hosted.workers import WorkerBatch, WorkerEnvs
 from pyacrl.envs.native.batch import NativeBatch, copy_of
@@ -20,14 +25,28 @@ from pyacrl.envs.native.stock import native_settings
 from pyacrl.envs.native.vector import NativeVectorEnv
 
 EnvLike = str | Env | Callable[[], Env] | Vector | TensorEnv
+Keywords = Mapping[str, Any]
 
+_NONE: Keywords = MappingProxyType({})
 # More than these take minutes to make. Native envs have no limit but memory.
 _MOST_ENVS, _MOST_WORKERS, _MOST_EMULATORS = 100_000, 1024, 4096
 
 
-def open_batch(env: EnvLike, mode: str, count: int, seed: int, threads: int | None) -> EnvBatch:
+class _MadeABatch(TypeError):
+    """An env function gave a batch, which `args[1]` holds, where one env was expected."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def open_batch(
+    env: EnvLike, mode: str, count: int, seed: int, threads: int | None, keywords: Keywords = _NONE
+) -> EnvBatch:
     """A ready batch as it is; otherwise `count` new envs. `mode` is `vectorization_mode`."""
-    if (envs := ready(env)) is not None:
+    envs = ready(env)
+    if keywords and (envs is not None or isinstance(env, gymnasium.Env)):
+        raise ValueError("env_kwargs are for an id or a function, and this env is made already")
+    if envs is not None:
         return _batch_of(envs)
     if isinstance(env, gymnasium.Env):
         if count > 1 or mode not in ("auto", "sync"):
@@ -41,59 +60,89 @@ def open_batch(env: EnvLike, mode: str, count: int, seed: int, threads: int | No
             "env must be an id, a gymnasium.Env, a function that makes one, a vector env or a "
             f"tensor env, not {env!r}"
         )
-    require_makeable(env, mode, count)
-    make = functools.partial(make_one, env)
+    require_makeable(env, mode, count, keywords)
     if isinstance(env, str) and pools.is_atari(env):
         if mode != "auto":
             raise ValueError(f"{env} runs in ale-py's vector env, not vectorization_mode={mode!r}")
         extras.require("ale_py", "atari")
         if env.removeprefix("ale_py:") not in gymnasium.registry:
             raise _unknown(env)
-        return _batch_of(pools.open_atari(env, count, threads)).owned()
+        return _batch_of(pools.open_atari(env, count, threads, **keywords)).owned()
     if mode == "envpool":
-        return _batch_of(pools.open_pool(env, count, threads, seed)).owned()
-    if (settings := _native_settings(env, mode)) is not None:
+        return _batch_of(pools.open_pool(env, count, threads, seed, **keywords)).owned()
+    if (settings := _native_settings(env, mode, keywords)) is not None:
         return _batch_of(NativeVectorEnv(str(env), count, threads=threads, **settings)).owned()
-    batch = (
-        WorkerBatch(WorkerEnvs(make, count, seed)) if mode == "async" else LocalBatch(make, count)
-    )
-    batch.make_copy = functools.partial(open_batch, env, mode)
+    sized = {"num_envs": count} if _takes_num_envs(env) else {}
+    make = functools.partial(make_one, env, **sized, **keywords)
+    batch: EnvBatch
+    held, other_logs = held_envs(make), logs.open_logs()
+    try:
+        batch = (
+            WorkerBatch(WorkerEnvs(make, count, seed))
+            if mode == "async"
+            else LocalBatch(make, count)
+        )
+    except _MadeABatch as made:
+        if mode != "auto":
+            made.args[1].close()
+            raise ValueError(f"{made}, so vectorization_mode={mode!r} has no say") from None
+        batch = _batch_of(made.args[1])
+        if isinstance(batch, HostedBatch):
+            batch.keep_logs(logs.open_logs() - other_logs)
+        if batch.identity & held:
+            return batch
+    batch.make_copy = batch.make_copy or functools.partial(open_batch, env, mode, keywords=keywords)
     return batch.owned()
 
 
-def require_makeable(env: EnvLike, mode: str, count: int) -> None:
+def require_makeable(env: EnvLike, mode: str, count: int, keywords: Keywords = _NONE) -> None:
     kind, most = "in this process", _MOST_ENVS
     if mode == "async" or pools.is_atari(env):
         kind, most = ("in workers", _MOST_WORKERS) if mode == "async" else ("", _MOST_EMULATORS)
-    if count > most and ready(env) is None and not is_native(env, mode):
+    if count > most and ready(env) is None and not is_native(env, mode, keywords):
         raise ValueError(f"num_envs must be at most {most:,} for this env {kind}".rstrip())
 
 
-def is_native(env: object, mode: str) -> bool:
-    return _native_settings(env, mode) is not None
+def is_native(env: object, mode: str, keywords: Keywords = _NONE) -> bool:
+    return _native_settings(env, mode, keywords) is not None
 
 
-def _native_settings(env: object, mode: str) -> dict[str, Any] | None:
-    return native_settings(env) if mode == "auto" and isinstance(env, str) else None
+def _native_settings(env: object, mode: str, keywords: Keywords) -> dict[str, Any] | None:
+    return native_settings(env, keywords) if mode == "auto" and isinstance(env, str) else None
+
+
+def _takes_num_envs(env: str | Callable[..., Any]) -> bool:
+    function = _named(env)
+    with contextlib.suppress(TypeError, ValueError):  # an id, or a function with no signature
+        return "num_envs" in inspect.signature(function).parameters  # type: ignore[arg-type]
+    return False
+
+
+def _named(env: str | Callable[..., Env]) -> str | Callable[..., Env]:
+    """In `module:name`, the name is the module's env class or function, or an id it registers."""
+    if isinstance(env, str) and ":" in env:
+        module, _, name = env.partition(":")
+        found = getattr(importlib.import_module(module), name, None)
+        return found if callable(found) else env
+    return env
 
 
 def ready(env: Any) -> Vector | None:
-    """A vector env as it is, a tensor env as one, and None for what is no batch."""
+    """A vector env as it is, a tensor env or a VecEnv as one, and None for what is no batch."""
     if isinstance(env, VectorEnv):
         return env
+    if is_vec_env(env) and not isinstance(env, type):
+        return VecEnvView(env)
     is_single = isinstance(env, gymnasium.Env) and not hasattr(env, "single_action_space")
     is_batch = hasattr(env, "step") and not (is_single or isinstance(env, type))
     return TensorVectorEnv(env) if is_batch else None
 
 
-def make_one(env: str | Callable[..., Env], **keywords: Any) -> Env:
-    """In `module:name`, the name is the module's env class or function, or an id it registers."""
-    if isinstance(env, str) and ":" in env:
-        module, _, name = env.partition(":")
-        found = getattr(importlib.import_module(module), name, None)
-        env = found if callable(found) else env
-    if not isinstance(env, str):
-        if not isinstance(one := env(**keywords), gymnasium.Env):
+def make_one(env: str | Callable[..., Env], /, **keywords: Any) -> Env:
+    if not isinstance(env := _named(env), str):
+        if (envs := ready(one := env(**keywords))) is not None:
+            raise _MadeABatch("the env function returns a whole batch", envs)
+        if not isinstance(one, gymnasium.Env):
             raise TypeError(f"the env function must return a gymnasium.Env, not {one!r}")
         return one
     try:
@@ -110,6 +159,8 @@ def _batch_of(envs: Vector) -> EnvBatch:
         drawn.task = NativeBatch(envs).task  # type: ignore[method-assign]
         drawn.make_copy = lambda count, _, threads: copy_of(envs, count, threads)
         return drawn
+    if isinstance(envs, VecEnvView):
+        return VecEnvBatch(envs)
     if isinstance(envs.unwrapped, AsyncVectorEnv):
         return WorkerBatch(envs)
     if type(envs.unwrapped).__name__ == "AtariVectorEnv":

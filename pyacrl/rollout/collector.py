@@ -1,9 +1,10 @@
 """Fills a buffer with rollouts of n_steps."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -11,9 +12,16 @@ from pyacrl.arrays import BOOL, FLOAT32, Array, copy_arrays, to_numpy
 from pyacrl.envs.batch import EnvBatch, EnvsMoved
 from pyacrl.networks.network import Memory, Network
 from pyacrl.rollout.buffer import RolloutBuffer
+from pyacrl.rollout.relay import Relay
 
 Work = Callable[[], None]
-Runner = Callable[[Work], None]  # does a part of the work, or replays a graph of it
+
+
+class Runner(Protocol):
+    """Does a part of the work, or replays a graph of it."""
+
+    def run(self, part: str, work: Work, is_fused: bool, has_fixed_shape: bool) -> None: ...
+    def repeat(self, part: str, work: Work) -> None: ...
 
 
 class Collector:
@@ -35,9 +43,14 @@ class Collector:
         self._seed: int | None = seed  # for the first reset only
         self._is_in_step = False  # the envs are where the last rollout left them
         place, count = buffer.place, batch.num_envs
-        self._is_near = batch.place.name == place.name
-        self._rows = [batch.place.zeros(count, dtype) for dtype in (FLOAT32, BOOL, BOOL)]
-        self.is_native = batch.core is not None and self._is_near  # no step needs the host
+        is_near = batch.place.name == place.name
+        self._relay = None if is_near else Relay(batch.place, self._target)
+        self.is_native = batch.core is not None and is_near  # no step needs the host
+        self._inputs = None  # of the acting graph, where a rollout cannot be one graph
+        if place.is_gpu and not self.is_native:
+            self._inputs = place.zeros(
+                tuple(buffer.observations.shape[1:]), buffer.observation_layout.dtype
+            )
         if self.is_native and batch.mask_table is not None:
             self._target.look_up_masks(*batch.mask_table)
         self._carried = {"carries": buffer.carries}
@@ -71,14 +84,15 @@ class Collector:
         self.batch.end_rollout()
         self._is_in_step = True
 
-    def collect(self, run: Runner) -> int:
+    def collect(self, graphs: Runner) -> int:
         """Returns the env steps taken. A GPU only has the work queued."""
         self._target.discard()
+        fill, is_fused = functools.partial(self._fill, graphs), self.network.core is not None
         try:
-            run(self._fill)
+            graphs.run("rollout", fill, is_fused, self.is_native)
         except EnvsMoved:
             self.begin()
-            run(self._fill)
+            fill()
         return self._target.n_steps * self.batch.num_envs
 
     def restart(self) -> None:
@@ -121,8 +135,8 @@ class Collector:
         if self.batch.is_paused and self._is_in_step and self.batch.was_moved():
             self._is_in_step = False
 
-    def _fill(self) -> None:
-        batch, network, buffer = self.batch, self.network, self._target
+    def _fill(self, graphs: Runner) -> None:
+        batch, network, buffer, relay = self.batch, self.network, self._target, self._relay
         with self._turn:
             network.prepare()
         if self.is_native and network.core is not None:
@@ -130,73 +144,93 @@ class Collector:
             return
         if not self.is_native:  # or the audit would find old faults in rows not yet stepped
             buffer.rewards[...], buffer.truncated[...] = 0, False
+        if relay:
+            relay.begin()
+        rows = relay or buffer  # where outcomes go
         for t in range(buffer.n_steps):
-            buffer.core.write(t, self._near("observations", batch.observations))
-            if buffer.is_masked and not self.is_native:
-                buffer.action_masks[t] = self._near("action_masks", batch.masks)
+            self._observe(t)
             with self._turn:
-                self._act(t)
-            finals = self._step(t)
+                self._act(t, graphs)
+            finals = self._step(t, rows)
             if finals is not None:  # a time limit is no ending: the critic prices what was cut off
-                self._value(finals, buffer.final_values[t], buffer.truncated[t])
+                self._value(finals, buffer.final_values[t], None if relay else buffer.truncated[t])
             if network.state_size:
-                ended = buffer.terminated[t] | buffer.truncated[t]
-                self._is_mid_episode[...] = buffer.valid[t] & ~ended
+                goes_on = rows.valid[t] & ~(rows.terminated[t] | rows.truncated[t])
+                self._is_mid_episode[...] = buffer.as_row("valid", goes_on)
+        if relay:
+            relay.end()
         self._value(batch.observations, buffer.last_values, None)
 
-    def _act(self, t: int) -> None:
+    def _observe(self, t: int) -> None:
+        batch, buffer = self.batch, self._target
+        reads_masks = buffer.is_masked and not self.is_native
+        if self._relay:
+            self._relay.send("observations", t, batch.observations)
+            if reads_masks:
+                self._relay.send("action_masks", t, batch.masks)
+        else:
+            buffer.core.write(t, batch.observations)
+            if reads_masks:
+                buffer.action_masks[t] = batch.masks
+
+    def _act(self, t: int, graphs: Runner) -> None:
         """Fills row t of actions, log_probs and values from that row's observations."""
         network, buffer = self.network, self._target
         if network.core is not None:
             return buffer.core.act(network.core, t)  # type: ignore[no-any-return]
-        if (memory := self._memory()) is not None:
-            buffer.episode_starts[t] = memory[1]
+        if network.state_size:
+            buffer.episode_starts[t] = ~self._is_mid_episode
             if t % buffer.sequence_length == 0:
                 buffer.sequence_states[t // buffer.sequence_length] = self._state
-        actions, log_stds, values, state = network.act(buffer.observations[t], memory)
-        spreads = None if log_stds is None else network.placed(log_stds.expand_as(actions))
-        buffer.core.sample(t, network.placed(actions), spreads)
-        buffer.values[t] = network.placed(values)
+        if self._inputs is None:
+            self._forward(buffer.observations[t])
+        else:
+            self._inputs.copy_(buffer.observations[t])
+            forward = functools.partial(self._forward, self._inputs)
+            if t < 2:  # to rehearse and to capture; the module stays as it is within a rollout
+                graphs.run("acting step", forward, False, True)
+            else:
+                graphs.repeat("acting step", forward)
+        actions, spreads, values = self._outputs
+        buffer.core.sample(t, actions, spreads)
+        buffer.values[t] = values
+
+    def _forward(self, observations: Array) -> None:
+        """A replay of this fills the very tensors that its capture left in `_outputs`."""
+        placed = self.network.placed
+        actions, log_stds, values, state = self.network.act(observations, self._memory())
+        spreads = None if log_stds is None else placed(log_stds.expand_as(actions))
+        self._outputs = placed(actions), spreads, placed(values)
         if state is not None:
-            self._state[...] = network.placed(state)
+            self._state[...] = placed(state)
             self._is_mid_episode[...] = True  # so that a final observation is valued with it
 
-    def _step(self, t: int) -> Array | None:
-        batch, buffer = self.batch, self._target
-        if not (self.is_native or (self._is_near and buffer.place.is_gpu)):
+    def _step(self, t: int, rows: Relay | RolloutBuffer) -> Array | None:
+        batch, buffer, relay = self.batch, self._target, self._relay
+        is_on_card = buffer.place.is_gpu and not relay
+        if not (self.is_native or is_on_card):
             buffer.core.audit(t, False)  # no env is sent the answer to a NaN
-            buffer.check()
-        actions = buffer.actions[t]
-        if self._is_near:
-            finals = batch.step(
-                actions, buffer.rewards[t], buffer.terminated[t], buffer.truncated[t]
-            )
-            if finals is None and buffer.place.is_gpu:
-                buffer.final_values[t].fill_(math.nan)  # so that a truncation is flagged
-        else:
-            actions = batch.place.cast(actions, buffer.action_layout.dtype, "actions")
-            finals = batch.step(actions, *self._rows)
-            rows = map(buffer.as_row, ("rewards", "terminated", "truncated"), self._rows)
-            buffer.core.write(t, None, None, *rows)
+            if not relay:
+                buffer.check()
+        actions = relay.fetch_actions(t) if relay else buffer.actions[t]
+        finals = batch.step(actions, rows.rewards[t], rows.terminated[t], rows.truncated[t])
+        if finals is None and is_on_card:
+            buffer.final_values[t].fill_(math.nan)  # so that a truncation is flagged
         if batch.scores is not None:
-            buffer.scores[t] = buffer.as_row("scores", batch.scores)
-            buffer.game_ends[t] = buffer.as_row("terminated", batch.game_ends)
+            rows.scores[t], rows.game_ends[t] = batch.scores, batch.game_ends
         if batch.fillers is not None:
-            buffer.valid[t] = buffer.as_row("valid", ~batch.fillers)
-            buffer.has_gaps = True
+            rows.valid[t], buffer.has_gaps = ~batch.fillers, True
         return finals
 
     def _value(self, observations: Array, out: Array, needed: Array | None) -> None:
-        observations = self._near("observations", observations)
+        if self._relay:
+            observations = self._target.as_row("observations", observations)
         with self._turn:
             self.network.values(observations, out, needed, self._memory())
         self._target.core.invalidate_nonfinite(observations, out)
 
     def _memory(self) -> Memory | None:
         return (self._state, ~self._is_mid_episode) if self.network.state_size else None
-
-    def _near(self, field: str, row: Array) -> Array:
-        return row if self._is_near else self._target.as_row(field, row)
 
 
 def _copies(arrays: dict[str, Array]) -> dict[str, np.ndarray[Any, Any]]:

@@ -29,8 +29,8 @@ class EpisodeCollector(Collector):
         self.restart()  # episodes that the old policy began are of no use
         super().begin()
 
-    def collect(self, run: Runner) -> int:
-        chunks, lengths = self._play(run)
+    def collect(self, graphs: Runner) -> int:
+        chunks, lengths = self._play(graphs)
         buffer, played = self.buffer, len(chunks) * self._target.n_steps
         size = 1 << (played - 1).bit_length()  # few sizes, so that it is seldom reallocated
         if size != buffer.n_steps:
@@ -55,7 +55,7 @@ class EpisodeCollector(Collector):
     def _keys(self) -> dict[str, Array]:
         return super()._keys() | {"leg": self._target.key}  # as checkpoints name it
 
-    def _play(self, run: Runner) -> tuple[list[dict[str, Array]], Array]:
+    def _play(self, graphs: Runner) -> tuple[list[dict[str, Array]], Array]:
         """Copies of each chunk's fields, and the row after each env's last episode."""
         chunk, chunks = self._target, list[dict[str, Array]]()
         lengths, copy = np.zeros(chunk.num_envs, np.int64), library_of(chunk.valid).asarray
@@ -70,7 +70,7 @@ class EpisodeCollector(Collector):
                 size = 4 * len(chunks) * chunk.nbytes
                 chunk.place.require_memory(size, "a rollout of whole episodes")
             chunk.first_step = played
-            super().collect(run)
+            super().collect(graphs)
             chunks.append({name: copy(x, copy=True) for name, x in chunk.experience().items()})
             early = max(self._n_steps - 1 - played, 0)  # an ending in these rows is not the last
             if early < chunk.n_steps:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from pyacrl import checks
 from pyacrl.config import CONFIGS, Config
 from pyacrl.files import write_atomically
-from pyacrl.presets import all_presets
+from pyacrl.presets import find_preset
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,7 @@ class Job:
         config = CONFIGS[checks.choice("--algo", algo, CONFIGS)]
         checks.known_names(f"{algo.upper()} setting", values, cls.keys(algo))
         wants_preset = checks.flag("preset", values.get("preset", True))
-        tuned = all_presets().get(algo, {}).get(env, {}) if wants_preset else {}
+        tuned = (find_preset(algo, env) if wants_preset else None) or {}
         settings = config(**tuned | {k: v for k, v in values.items() if k not in _OPTIONS})
         options = {k: v for k, v in values.items() if k in _OPTIONS}
         options.update(env=env, algo=algo)
@@ -51,7 +51,7 @@ class Job:
 
     @property
     def is_tuned(self) -> bool:
-        return self.preset and self.env in all_presets().get(self.algo, {})
+        return self.preset and find_preset(self.algo, self.env) is not None
 
     def values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _OPTIONS} | dataclasses.asdict(self.settings)
@@ -63,15 +63,27 @@ class Job:
         write_atomically(path, self.toml())
 
     def toml(self) -> bytes:
-        # For these types JSON's spelling is TOML's too, except that TOML has no null.
-        lines = [
-            f"{name} = {json.dumps('None' if value is None else value, ensure_ascii=False)}\n"
-            for name, value in self.values().items()
-        ]
-        return "".join(lines).encode()
+        return "".join(f"{k} = {_as_toml(v)}\n" for k, v in self.values().items()).encode()
 
 
 _OPTIONS = [field.name for field in dataclasses.fields(Job) if field.name != "settings"]
+
+
+def _as_toml(value: Any) -> str:
+    """For single values JSON's spelling is TOML's too, except that TOML has no null."""
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_as_toml(str(k))} = {_as_toml(v)}' for k, v in value.items())}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_as_toml, value))}]"
+    return json.dumps("None" if value is None else value, ensure_ascii=False)
+
+
+def _with_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_nulls(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [*map(_with_nulls, value)]
+    return None if value == "None" else value
 
 
 def read_values(path: Path) -> dict[str, Any]:
@@ -83,11 +95,11 @@ def read_values(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
     values: dict[str, Any] = {}
     for key, value in table.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and key.replace("-", "_") != "env_kwargs":
             raise ValueError(f"{path} has a section [{key}]: put its keys at the top level")
         if (name := key.replace("-", "_")) in values:
             raise ValueError(f"{path} sets {name} twice")
         if isinstance(value, float) and value.is_integer():  # 1e6 steps
             value = int(value)
-        values[name] = None if value in ("None", "none") else value
+        values[name] = None if value == "none" else _with_nulls(value)
     return values

@@ -20,7 +20,7 @@ class SavedAgent(Checkpoint):
         least = {"num_envs": 1, "num_workers": 1, "device": "auto", "engine": "auto", "verbose": 0}
         least["distributed"] = False
         if callable(env):  # only an id can come from EnvPool
-            least["vectorization_mode"] = "auto"
+            least |= {"vectorization_mode": "auto", "env_kwargs": {}}
         changes: Any = {name: value for name, value in least.items() if name in self.settings}
         return agent_class(self.algorithm).from_checkpoint(self, env, **changes)
 

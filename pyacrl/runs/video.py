@@ -64,7 +64,11 @@ def record(
     film = _gif if path.suffix.lower() == ".gif" else _mp4
     filmed: type[_Filmed]
     if is_atari(agent.env_source):
-        envs, filmed, own_fps = open_atari(str(agent.env_source), 1, 1), _FilmedAtari, 15
+        envs, filmed, own_fps = (
+            open_atari(str(agent.env_source), 1, 1, **agent.config.env_kwargs),
+            _FilmedAtari,
+            15,
+        )
     else:
         with agent.trainer.batch.guarding_files():
             envs, filmed = _drawable(agent), _Filmed
@@ -97,7 +101,8 @@ def _drawable(agent: Agent[Any]) -> Vector:
     if isinstance(agent.envs, NativeVectorEnv):
         extras.require("pygame", "video")
         return agent.envs.sibling(1, render_mode="rgb_array", device="cpu")
-    return SyncVectorEnv([lambda: make_one(str(agent.env_source), render_mode="rgb_array")])
+    keywords = agent.config.env_kwargs | {"render_mode": "rgb_array"}
+    return SyncVectorEnv([lambda: make_one(str(agent.env_source), **keywords)])
 
 
 @contextlib.contextmanager

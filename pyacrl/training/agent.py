@@ -7,7 +7,7 @@ import math
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -61,11 +61,12 @@ class Agent(Generic[ConfigType]):
                 config = assembly.resolve(self.name, env, policy, settings, self.ranks)
                 self._config: ConfigType = config
                 count = config.num_envs // self.ranks.size * getattr(config, "num_workers", 1)
-                require_makeable(env, config.vectorization_mode, count)
+                require_makeable(env, config.vectorization_mode, count, config.env_kwargs)
                 parts = me, self.trainer_class, config, env, policy, self.ranks
                 built = assembly.assemble(*parts, lambda *words: me.say(*words), undo)
             undo.pop_all()
         self.trainer, self.device_reason, self._job = built
+        config = self._config = cast(ConfigType, self._job.config)
         seeds, learner = assembly.Seeds.of(config.seed), self.trainer.learner
         self._evaluation_seed = seeds.evaluation
         self._predict_random = np.random.default_rng(seeds.predict)

@@ -65,13 +65,7 @@ def resolve(
         if ignored := [name for name in NETWORK_SETTINGS if name in settings]:
             raise ValueError(f"{ignored[0]} shapes the default network, so not with policy=")
     if (envs := ready(env)) is not None:
-        total = envs.num_envs * ranks.size
-        if settings.get("num_envs", total) != total:
-            each = f" on each of {ranks.size} ranks" if ranks.size > 1 else ""
-            raise ValueError(
-                f"num_envs is {config.num_envs}, but the env has {envs.num_envs}{each}"
-            )
-        config = dataclasses.replace(config, num_envs=total)
+        config = _with_count(config, envs.num_envs, ranks, "num_envs" in settings)
     shared = {name: value for name, value in vars(config).items() if name not in _EACH_RANKS}
     ranks.require_same({"the algorithm": name} | shared)
     seed = secrets.randbits(63) if config.seed is None else config.seed
@@ -92,11 +86,15 @@ def assemble(
     """`undo` closes any envs that were made."""
     seeds, count = Seeds.of(config.seed), ranks.share("num_envs", config.num_envs)
     seed = seeds.envs + ranks.rank * count  # the job's env i has one seed, however it is shared
-    if not is_native(env, config.vectorization_mode):  # before minutes are spent on making them
+    if not is_native(env, config.vectorization_mode, config.env_kwargs):  # they take long to make
         what = f"a rollout of {config.n_steps:,} steps x {count:,} envs"
         HOST.require_memory(_LEAST_SAMPLE * config.n_steps * count, what)
-    batch = open_batch(env, config.vectorization_mode, count, seed, config.threads)
+    batch = open_batch(
+        env, config.vectorization_mode, count, seed, config.threads, config.env_kwargs
+    )
     undo.callback(batch.close)
+    if batch.num_envs != count:  # a function has made a batch of its own size
+        config = _with_count(config, batch.num_envs, ranks, is_given=config.num_envs > ranks.size)
     batch.probe(seed)
     is_default = policy is None
     if policy is None:
@@ -153,6 +151,13 @@ def assemble(
         _require_room_for_autograd(config, network, buffer, ranks.size)
     machine.reuse_freed_memory()
     return Assembly(kind(config, batch, learner, seed, ranks), reason, job)
+
+
+def _with_count(config: Config, count: int, ranks: Ranks, is_given: bool) -> Config:
+    if is_given and config.num_envs != count * ranks.size:
+        each = f" on each of {ranks.size} ranks" if ranks.size > 1 else ""
+        raise ValueError(f"num_envs is {config.num_envs}, but the env has {count}{each}")
+    return dataclasses.replace(config, num_envs=count * ranks.size)
 
 
 def _job(

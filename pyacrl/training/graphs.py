@@ -1,4 +1,4 @@
-"""Replays the rollout and the update as CUDA graphs, where that computes the same thing."""
+"""Replays rollouts, acting steps and updates as CUDA graphs, where that computes the same thing."""
 
 import contextlib
 import logging
@@ -55,9 +55,14 @@ class Graphs:
         else:
             work()
 
+    def repeat(self, part: str, work: Work) -> None:
+        """As `run` last did it, with no look at the module."""
+        graph = self.captured.get(part)
+        return work() if graph is None else graph.replay()
+
     def _look_for_obstacles(self, part: str, is_fused: bool, has_fixed_shape: bool) -> None:
         config, policy = self._config, self._policy
-        rounds = config.n_steps if part == "rollout" else config.steps_per_update()
+        rounds = {"rollout": config.n_steps, "update": config.steps_per_update()}.get(part, 1)
         if not has_fixed_shape:
             self._stay_eager(part, "Python decides its steps as it goes", logging.INFO)
         elif rounds > _MAX_ROUNDS:

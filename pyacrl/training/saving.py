@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 import numpy as np
-from gymnasium.vector import VectorEnv
 from torch import nn
 
 from pyacrl.arrays import parse_device
@@ -17,7 +16,7 @@ from pyacrl.envs.batch import EnvBatch
 from pyacrl.envs.native.batch import task_of
 from pyacrl.envs.native.stock import native_settings
 from pyacrl.envs.native.vector import NativeVectorEnv
-from pyacrl.envs.opening import EnvLike
+from pyacrl.envs.opening import EnvLike, ready
 from pyacrl.files import PathLike
 from pyacrl.networks.default import NETWORK_SETTINGS
 from pyacrl.training import placement
@@ -102,14 +101,19 @@ class Checkpoint:
             parse_device(saved["device"])
         except (RuntimeError, ValueError):  # this machine lacks it, or it is "auto" already
             saved["device"] = "auto"
+        if env is not None and env != self.tree["env"]["id"] and not callable(env):
+            saved["env_kwargs"] = {}  # they were another env's
         settings = dataclasses.asdict(CONFIGS[self.algorithm].from_settings(saved | changes))
         for name in _FIXED:
             if settings.get(name) != saved.get(name):
                 raise ValueError(f"{name} cannot change: {self.path} has {saved[name]!r}")
-        if isinstance(env, VectorEnv) and "num_envs" not in changes:
+        if ready(env) is not None and "num_envs" not in changes:
             del settings["num_envs"]
         kept = {k: v for k, v in settings.items() if policy is None or k not in NETWORK_SETTINGS}
-        return kept | {"env": self._env(settings) if env is None else env, "policy": policy}
+        env = self._env(settings) if env is None else env
+        if isinstance(env, NativeVectorEnv) and "env_kwargs" not in changes:
+            kept["env_kwargs"] = {}  # which the saved task holds already
+        return kept | {"env": env, "policy": policy}
 
     def with_schedules_for(self, changes: Tree) -> Tree:
         """The tree. A rate that is given anew, or with a new budget, starts its schedule again."""
@@ -126,8 +130,14 @@ class Checkpoint:
         env_id: str | None = self.tree["env"]["id"]
         if (task := task_in(self.tree)) is not None:
             envs = NativeVectorEnv(**task, threads=settings["threads"])
-            now = native_settings(env_id) if env_id else None
-            if env_id and now is not None and task_of(NativeVectorEnv(env_id, **now)) == task:
+            keywords = settings["env_kwargs"]
+            now = native_settings(env_id, keywords) if env_id else None
+            is_same = env_id and now is not None and task_of(NativeVectorEnv(env_id, **now)) == task
+            if (
+                env_id
+                and ":" not in env_id.removeprefix("pyacrl:")
+                and (is_same or keywords != self.settings["env_kwargs"])
+            ):
                 return env_id  # the agent puts such envs on whichever device it picks
             device = "cpu" if settings["device"] == "auto" else settings["device"]
             count = join(settings["distributed"]).share("num_envs", settings["num_envs"])

@@ -12,7 +12,7 @@ from pyacrl import native
 from pyacrl.arrays import Array
 from pyacrl.config import Config, EpisodicConfig
 from pyacrl.envs.batch import EnvBatch
-from pyacrl.rollout.collector import Collector, Work
+from pyacrl.rollout.collector import Collector
 from pyacrl.rollout.episodes import EpisodeCollector
 from pyacrl.training.learner import Learner
 from pyacrl.training.loop import Loop
@@ -88,7 +88,7 @@ class Trainer:
                 collector.begin()
                 if not is_one_call:
                     learner.take_snapshot()
-                    steps = collector.collect(self._roll_out)
+                    steps = collector.collect(learner.graphs)
                 with self.turn:
                     if self.is_abandoned:
                         return
@@ -160,10 +160,6 @@ class Trainer:
 
     def _load_statistics(self, statistics: dict[str, Any]) -> None:
         self.batch.load_statistics(statistics)
-
-    def _roll_out(self, work: Work) -> None:
-        is_fused = self.learner.network.core is not None
-        self.learner.graphs.run("rollout", work, is_fused, self.collector.is_native)
 
     def _announce(self, loop: Loop) -> bool:
         """False if a callback on any rank asks to stop."""

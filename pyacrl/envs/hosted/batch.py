@@ -31,7 +31,7 @@ class HostedBatch(EnvBatch):
         """`origin` holds the envs' state, under any wrappers."""
         super().__init__(envs)
         self.name, self._origin, self._watch = name, origin, MoveWatch(origin)
-        self._wanted_place, self._scorer = self.place, scorer
+        self._scorer = scorer
         self._statistics: statistics.Statistics = {}  # as last seen: workers may die with theirs
         self._logs: set[Path] = set()
         if scorer is not None:
@@ -42,7 +42,7 @@ class HostedBatch(EnvBatch):
         self.has_statistics = bool(self.statistics())
 
     def prepare(self, place: Place, reads_masks: bool | None) -> None:
-        self._wanted_place, self.reads_masks = place, reads_masks
+        self.reads_masks = reads_masks
 
     def reset(self, seed: int | None) -> None:
         try:
@@ -88,6 +88,9 @@ class HostedBatch(EnvBatch):
     @property
     def time_limit(self) -> int:
         return max(statistics.find(self.envs, "_max_episode_steps"), default=0) or 0
+
+    def keep_logs(self, found: set[Path]) -> None:
+        self._logs |= found
 
     @contextlib.contextmanager
     def guarding_files(self) -> Iterator[bool]:

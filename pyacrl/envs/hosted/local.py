@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from pyacrl import machine
 from pyacrl.arrays import HOST, Array, Place
@@ -38,7 +38,7 @@ def held_envs(make: object) -> set[int]:
     for _ in range(_REACH):
         within: list[object] = []
         for node in reached[:_BREADTH]:
-            if isinstance(node, gymnasium.Env):
+            if isinstance(node, gymnasium.Env | VectorEnv):
                 found.add(id(node.unwrapped))
             elif isinstance(node, FunctionType):
                 within += [node.__globals__.get(name) for name in node.__code__.co_names]

@@ -159,23 +159,23 @@ class AtariBatch(VectorBatch):
         return self.envs.reset(seed=None if seed is None else seed % (_SEEDS - self.num_envs))
 
 
-def open_pool(env_id: object, count: int, threads: int | None, seed: int) -> Vector:
+def open_pool(
+    env_id: object, count: int, threads: int | None, seed: int, /, **keywords: Any
+) -> Vector:
     if not isinstance(env_id, str):
         raise TypeError("vectorization_mode='envpool' needs an id, not a function")
     envpool = extras.require("envpool", "envpool")
     checks.choice("EnvPool env", env_id, envpool.list_all_envs())
     pool: Vector = envpool.make_gymnasium(
-        env_id, num_envs=count, num_threads=_threads(threads, count), seed=seed % 2**30
+        env_id, num_envs=count, num_threads=_threads(threads, count), seed=seed % 2**30, **keywords
     )
     return pool
 
 
-def open_atari(env_id: str, count: int, threads: int | None) -> Vector:
+def open_atari(env_id: str, count: int, threads: int | None, /, **keywords: Any) -> Vector:
     """ale-py's defaults are the standard ones: no-ops, 4 frames a step, 4 grey 84x84 stacked."""
-    mode = AutoresetMode.SAME_STEP
-    return gymnasium.make_vec(
-        env_id, count, num_threads=_threads(threads, count), autoreset_mode=mode
-    )
+    settings = {"num_threads": _threads(threads, count), "autoreset_mode": AutoresetMode.SAME_STEP}
+    return gymnasium.make_vec(env_id, count, **settings | keywords)
 
 
 def _threads(threads: int | None, count: int) -> int:

@@ -28,21 +28,25 @@ class _Frozen(RunningMeanStd):
         pass
 
 
+def moments_of(running: Any) -> dict[str, Any]:
+    return {key: np.array(getattr(running, key)) for key in _MOMENTS}
+
+
+def fill(running: Sequence[Any], saved: Sequence[dict[str, Any]]) -> None:
+    """Where there are more wrappers than statistics, these go round again."""
+    for each, moments in zip(running, itertools.cycle(saved)):
+        vars(each).update({key: to_numpy(moments[key]).copy()[()] for key in _MOMENTS})
+
+
 def read(envs: Vector) -> Statistics:
     """By name, those of the vector wrappers from the outside in, or else those of each env."""
-    return {
-        name: [{key: np.array(getattr(each, key)) for key in _MOMENTS} for each in found]
-        for name in NAMES
-        if (found := find(envs, name))
-    }
+    return {name: [*map(moments_of, found)] for name in NAMES if (found := find(envs, name))}
 
 
 def write(envs: Vector, saved: Statistics, kind: type = RunningMeanStd) -> None:
-    """Where there are more wrappers than statistics, these go round again."""
     for name in saved.keys() & NAMES:
         values = [kind() for _ in find(envs, name)]
-        for value, moments in zip(values, itertools.cycle(saved[name])):
-            vars(value).update({key: to_numpy(moments[key]).copy()[()] for key in _MOMENTS})
+        fill(values, saved[name])
         _put(envs, name, values)
 
 

@@ -29,8 +29,14 @@ class TensorEnv(Protocol):
         """
 
 
-class TensorVectorEnv(VectorEnv[Any, Any, Any]):
-    """Shows a `TensorEnv` as a Gymnasium vector env. Closing it is left to its owner."""
+class View(VectorEnv[Any, Any, Any]):
+    """Shows another kind of batch as a Gymnasium vector env."""
+
+    inner: Any
+
+
+class TensorVectorEnv(View):
+    """Closing a `TensorEnv` is left to its owner."""
 
     def __init__(self, env: TensorEnv) -> None:
         if missing := [name for name in _ATTRIBUTES if not hasattr(env, name)]:

@@ -13,7 +13,7 @@ from pyacrl.envs.batch import Vector
 from pyacrl.envs.hosted.batch import NO_MASK, UNEXPECTED_MASK, HostedBatch
 from pyacrl.envs.hosted.local import name_of
 from pyacrl.envs.hosted.scores import Scorer, Step, Taps, VectorTap
-from pyacrl.envs.hosted.tensors import TensorVectorEnv
+from pyacrl.envs.hosted.tensors import View
 from pyacrl.spaces import ActionDecoder, observation_parts
 
 Info = dict[str, Any]
@@ -39,7 +39,7 @@ def autoreset_mode(envs: Vector) -> AutoresetMode:
 class VectorBatch(HostedBatch):
     def __init__(self, envs: Vector, scorer: Scorer | None = None) -> None:
         base: Any = envs.unwrapped
-        origin = base.inner if isinstance(base, TensorVectorEnv) else base
+        origin = base.inner if isinstance(base, View) else base
         first = base.envs[0].unwrapped if isinstance(base, SyncVectorEnv) else origin
         self._members = base.envs if isinstance(base, SyncVectorEnv) else []
         taps: list[Any] = [Taps(self._members), VectorTap(envs)]
@@ -48,14 +48,16 @@ class VectorBatch(HostedBatch):
         self._mode, self._shape = autoreset_mode(envs), (envs.num_envs,)
         self.has_gaps, self.width = self._mode is AutoresetMode.NEXT_STEP, envs.num_envs
         self._ended: Array | None = None
+        self._observed_at: Place = HOST
         is_same_step = self._mode is AutoresetMode.SAME_STEP
         self._copiers = [_CopiesFinal(env) for env in self._members if is_same_step]
 
     def prepare(self, place: Place, reads_masks: bool | None) -> None:
         super().prepare(place, reads_masks)
+        self._observed_at = place if self.device == place.name else HOST
         # On a GPU, the host then never looks at what the envs return.
         is_direct = self._mode is AutoresetMode.SAME_STEP and self._scorer is None
-        self.place = place if is_direct and self.device == place.name else HOST
+        self.place = self._observed_at if is_direct else HOST
 
     @property
     def identity(self) -> set[int]:
@@ -122,7 +124,7 @@ class VectorBatch(HostedBatch):
             base.envs = own
 
     def _stored(self, observations: Any) -> Array:
-        return self.observation_layout.stored(observations, self._shape, self._wanted_place)
+        return self.observation_layout.stored(observations, self._shape, self._observed_at)
 
     def _finals(self, info: Info, truncated: Array) -> Array:
         if self._mode is not AutoresetMode.SAME_STEP:  # a copy, since the env may reuse its array

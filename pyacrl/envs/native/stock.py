@@ -1,6 +1,7 @@
 """Whether a native env is still what `gymnasium.make` gives for its id, and with which settings."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -17,13 +18,24 @@ _TIME_LIMIT = "gymnasium.wrappers.common:TimeLimit"
 _last_tried: dict[str, tuple[dict[str, Any], bool]] = {}  # by id, as a trial may build a table
 
 
-def native_settings(env_id: str) -> dict[str, Any] | None:
-    """The keywords with which `NativeVectorEnv(env_id, n, **settings)` is `gymnasium.make(env_id)`.
+def native_settings(
+    env_id: str, keywords: Mapping[str, Any] | None = None
+) -> dict[str, Any] | None:
+    """The keywords with which `NativeVectorEnv(env_id, n, **settings)` is what Gymnasium makes.
 
-    They follow the registry and the env's code as they are now. None if no native env is that env.
+    `keywords` are those given to `gymnasium.make`. The result follows the registry and the env's
+    code as they are now, and is None if no native env is that env.
     """
-    if env_id not in native_envs():
-        return None
+    settings = _registered_settings(env_id) if env_id in native_envs() else None
+    if settings is None or not keywords:
+        return settings
+    kind, settings = native_envs()[env_id], settings | dict(keywords)
+    is_known = keywords.keys() <= {*kind.keywords, "max_episode_steps"}
+    is_alone = env_id not in gymnasium.registry  # so the native env's own error is the one to give
+    return settings if is_alone or (is_known and _is_accepted(kind.id, settings)) else None
+
+
+def _registered_settings(env_id: str) -> dict[str, Any] | None:
     spec = gymnasium.registry.get(env_id.removeprefix(f"{NAMESPACE}:"))
     if spec is None:  # the bare id of an env that only pyacrl has
         return {}
