@@ -245,3 +245,11 @@ def test_every_a3c_worker_follows_a_change_in_mid_run(mode):
 
     agent.learn(10**9, change)
     assert seen[-1] == [(1.0,)] * 3
+
+
+def test_atari_by_id_starts_anew_if_its_envs_were_played():
+    pytest.importorskip("ale_py")
+    agent = always_fire("ALE/SpaceInvaders-v5").learn(400)
+    for _ in range(200):
+        agent.envs.step(np.ones(1, np.int64))
+    assert agent.learn(800).metrics[1:3] == (1, fire_for_a_game())

@@ -134,7 +134,7 @@ def _read(arguments: Sequence[str], job: Job) -> tuple[str, Job]:
         scoring = {"seeds": seeds, "eval_episodes": eval_episodes}
         given = {"env_kwargs": keywords | dict(map(_keyword, env_kwargs))}
         return env, {
-            "settings": kind(**vars(settings) | given),
+            "settings": kind.from_settings(vars(settings) | given),
             "preset": preset,
         } | logging | scoring
 

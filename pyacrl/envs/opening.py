@@ -67,7 +67,7 @@ def open_batch(
         extras.require("ale_py", "atari")
         if env.removeprefix("ale_py:") not in gymnasium.registry:
             raise _unknown(env)
-        return _batch_of(pools.open_atari(env, count, threads, **keywords)).owned()
+        return pools.open_atari(env, count, threads, **keywords)
     if mode == "envpool":
         return _batch_of(pools.open_pool(env, count, threads, seed, **keywords)).owned()
     if (settings := _native_settings(env, mode, keywords)) is not None:

@@ -65,7 +65,7 @@ def record(
     filmed: type[_Filmed]
     if is_atari(agent.env_source):
         envs, filmed, own_fps = (
-            open_atari(str(agent.env_source), 1, 1, **agent.config.env_kwargs),
+            open_atari(str(agent.env_source), 1, 1, **agent.config.env_kwargs).envs,
             _FilmedAtari,
             15,
         )

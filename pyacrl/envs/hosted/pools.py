@@ -15,7 +15,7 @@ from pyacrl.envs.hosted.vector import VectorBatch
 
 _SEEDS = 2**31 - 1  # both libraries take them as 32-bit integers
 # What ale-py would do to rewards and endings, out of our sight.
-_TRAINING_AIDS = ("reward_clipping", "episodic_life", "life_loss_info")
+_NO_AIDS = {"reward_clipping": False, "episodic_life": False, "life_loss_info": False}
 
 
 def is_pool(envs: Vector) -> bool:
@@ -88,7 +88,8 @@ class _Emulators:
     lives that the env was made with are added here.
     """
 
-    def __init__(self, base: Any) -> None:
+    def __init__(self, base: Any, aids: dict[str, bool] | None) -> None:
+        """With `aids`, the env is our own and was made without them, so its emulators serve."""
         if base.spec is None:
             raise ValueError(
                 "an AtariVectorEnv does not tell whether it clips rewards, so the game's score is "
@@ -96,11 +97,12 @@ class _Emulators:
             )
         parameters = inspect.signature(type(base)).parameters
         self.settings = {k: base.spec.kwargs.get(k, p.default) for k, p in parameters.items()}
-        self.settings["num_envs"] = base.num_envs
-        self._clips, *on_lives = (self.settings[name] for name in _TRAINING_AIDS)
-        self._base, self._theirs, self._ends_at_lives = base, base.ale, any(on_lives)
-        self._ale = type(base)(**self.settings | dict.fromkeys(_TRAINING_AIDS, False)).ale
-        self.send = self._ale.send
+        self.settings |= {"num_envs": base.num_envs} | (aids or {})
+        self._clips, *on_lives = (self.settings[name] for name in _NO_AIDS)
+        self._base, self._ends_at_lives = base, any(on_lives)
+        self._ale = base.ale if aids else type(base)(**self.settings | _NO_AIDS).ale
+        self._theirs, self.send, self.moves = self if aids else base.ale, self._ale.send, 0
+        self.detach()
 
     def attach(self) -> None:
         self._base.ale = self
@@ -113,13 +115,14 @@ class _Emulators:
 
     def reset(self, indices: Array, seeds: Array) -> Any:
         observations, info = self._ale.reset(indices, np.where(seeds < 0, seeds, seeds % _SEEDS))
-        self._lives = info["lives"].copy()
+        self._lives, self.moves = info["lives"].copy(), self.moves + 1
         return observations, info
 
     def recv(self) -> Any:
         observations, rewards, terminated, truncated, info = self._ale.recv()
         self._paid, self._is_over = rewards.copy(), terminated | truncated
         lives, self._lives = self._lives, info["lives"].copy()
+        self.moves += 1
         if self._ends_at_lives:
             terminated = terminated | ((self._lives < lives) & (self._lives > 0))
         return (
@@ -135,10 +138,10 @@ class _Emulators:
 
 
 class AtariBatch(VectorBatch):
-    def __init__(self, envs: Vector) -> None:
+    def __init__(self, envs: Vector, aids: dict[str, bool] | None = None) -> None:
         self._base: Any = envs.unwrapped
         _require_lockstep(type(self._base).__name__, vars(self._base), envs.num_envs)
-        self._emulators = _Emulators(self._base)
+        self._emulators = _Emulators(self._base, aids)
         super().__init__(envs, self._emulators)
         self.make_copy = self._copy if envs is self._base else None
 
@@ -147,13 +150,11 @@ class AtariBatch(VectorBatch):
         return int(self._emulators.settings["max_num_frames_per_episode"])
 
     def _copy(self, count: int, seed: int, threads: int | None) -> EnvBatch:
-        changes = {"num_envs": count, "batch_size": 0, "episodic_life": False}
-        changes |= {"life_loss_info": False, "num_threads": _threads(threads, count)}
-        envs = type(self._base)(**self._emulators.settings | changes)
-        envs.spec = gymnasium.envs.registration.EnvSpec(
-            self.name, kwargs=self._emulators.settings | changes
-        )
-        return AtariBatch(envs).owned()
+        sizes = {"num_envs": count, "batch_size": 0, "num_threads": _threads(threads, count)}
+        settings = self._emulators.settings | sizes | _NO_AIDS
+        envs = type(self._base)(**settings)
+        envs.spec = gymnasium.envs.registration.EnvSpec(self.name, kwargs=settings)
+        return AtariBatch(envs, {name: self._emulators.settings[name] for name in _NO_AIDS}).owned()
 
     def _start(self, seed: int | None) -> Any:
         return self.envs.reset(seed=None if seed is None else seed % (_SEEDS - self.num_envs))
@@ -172,10 +173,12 @@ def open_pool(
     return pool
 
 
-def open_atari(env_id: str, count: int, threads: int | None, /, **keywords: Any) -> Vector:
+def open_atari(env_id: str, count: int, threads: int | None, /, **keywords: Any) -> EnvBatch:
     """ale-py's defaults are the standard ones: no-ops, 4 frames a step, 4 grey 84x84 stacked."""
-    settings = {"num_threads": _threads(threads, count), "autoreset_mode": AutoresetMode.SAME_STEP}
-    return gymnasium.make_vec(env_id, count, **settings | keywords)
+    settings: Any = {"num_threads": _threads(threads, count), "autoreset_mode": AutoresetMode.SAME_STEP}
+    aids = {name: keywords.get(name, name == "reward_clipping") for name in _NO_AIDS}
+    envs = gymnasium.make_vec(env_id, count, **settings | keywords | _NO_AIDS)
+    return AtariBatch(envs, aids).owned()
 
 
 def _threads(threads: int | None, count: int) -> int:
