@@ -40,6 +40,13 @@ def to_numpy(value: Any, name: str = "the array") -> np.ndarray[Any, Any]:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
+def to_tensor(array: Array) -> "torch.Tensor":
+    """The same memory, where it lies, whatever torch's default device is."""
+    import torch
+
+    return array if is_tensor(array) else torch.from_numpy(array)
+
+
 def library_of(array: Array) -> Any:
     """NumPy or torch, for code that serves both."""
     if isinstance(array, np.ndarray):

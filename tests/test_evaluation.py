@@ -3,6 +3,9 @@
 import functools
 import logging
 import random
+import sys
+import warnings
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -109,6 +112,28 @@ def test_the_global_streams_are_trainings_alone():
     scores = []
     assert torch.equal(train(id), train(lambda agent: scores.append(agent.evaluate(2).mean)))
     assert len(set(scores)) == 1  # the same episodes each time
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_training_videos_are_kept(mode, tmp_path):
+    folder = tmp_path / "videos"
+
+    class Recorder(gymnasium.wrappers.RecordVideo):  # writes no frames, so needs no moviepy
+        def stop_recording(self):
+            (folder / self._video_name).open("x").close()
+            self.recording, self.recorded_frames = False, []
+
+    def make():
+        env = CountingEnv(length=4)
+        env.render_mode, env.render = "rgb_array", lambda: np.zeros((2, 2, 3), np.uint8)
+        with mock.patch.dict(sys.modules, moviepy=np), warnings.catch_warnings(action="ignore"):
+            return Recorder(env, str(folder), episode_trigger=lambda episode: episode == 2)
+
+    agent = A2C(make, vectorization_mode=mode, **SMALL).learn(80)
+    agent.evaluate(4)
+    agent.evaluate(4)
+    agent.close()
+    assert (folder / "rl-video-episode-2").exists() and len([*folder.iterdir()]) == 3
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])

@@ -364,3 +364,18 @@ def test_what_could_not_be_saved_is_refused_at_the_start(tmp_path):
     first.note = object()
     with pytest.raises(TypeError, match="_extra_state must be tensors or plain data"):
         A2C("CartPole-v1", policy=first)
+
+
+@pytest.mark.parametrize("engine", ["fused", "torch"])
+@pytest.mark.parametrize("name", ["PPO", "TRPO"])
+def test_torchs_default_device_changes_nothing(name, engine, tmp_path):
+    def act():
+        settings = {"n_steps": 32, "batch_size": 16, "normalize": True, "seed": 0}
+        agent = getattr(pyacrl, name)("Pendulum-v1", engine=engine, device="cpu", **settings)
+        agent.learn(64).save(tmp_path / "agent")
+        agent = pyacrl.load(tmp_path / "agent", device="cpu").learn(32)
+        return [*agent.predict(np.ones(3), deterministic=False), *agent.evaluate(1).returns]
+
+    with torch.device("meta"):
+        moved = act()
+    assert moved == act()

@@ -4,11 +4,14 @@ import contextlib
 import errno
 import json
 import os
+import pickle
 import resource
 import shutil
 import stat
 from pathlib import Path
 
+import gymnasium
+import numpy as np
 import pytest
 from test_runs import TRAIN, after_row, assert_same_run
 
@@ -130,3 +133,12 @@ def test_so_can_a_new_env(run):
     with room_for(100):
         assert run("new-env Maze")[0] == 2
     assert run("new-env Maze")[0] == 0
+
+
+def test_envs_pickled_by_the_first_release_go_on():
+    saved = pickle.loads((Path(__file__).parent / "checkpoints/envs-0.1.0.pickle").read_bytes())
+    oracle = gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="sync")
+    oracle.reset(seed=0)
+    expected = oracle.step(np.ones(2, int))[0]
+    np.testing.assert_allclose(saved["batch"].step(np.ones(2, int))[0], expected, atol=1e-7)
+    np.testing.assert_allclose(saved["single"].step(1)[0], expected[0], atol=1e-7)

@@ -62,7 +62,8 @@ def read(path: PathLike) -> Tree:
         raise ValueError(
             f"{path} has format {found}, and this pyacrl reads up to {FORMAT}: upgrade pyacrl"
         )
-    tensors = safetensors.torch.load(data)
+    with torch.device("cpu"):  # empty ones would go to the default device
+        tensors = safetensors.torch.load(data)
 
     def attach(node: Tree) -> Any:
         return tensors[node[_ARRAY]] if _ARRAY in node else node

@@ -1,11 +1,12 @@
 """Batches of native environments."""
 
+import sys
 from typing import Any
 
-from pyacrl.envs.native import registration
+from pyacrl.envs.native import registration, single, vector
 from pyacrl.envs.native.catalog import native_envs
 from pyacrl.envs.native.vector import NativeVectorEnv
-from pyacrl.envs.tables import death_overs
+from pyacrl.envs.tables import death_overs, table
 from pyacrl.envs.tables.table import Table
 
 __all__ = ["NativeVectorEnv", "Table", "death_overs", "make_vec", "native_envs"]
@@ -21,3 +22,5 @@ def make_vec(env_id: str | Table, num_envs: int = 1, **settings: Any) -> NativeV
 
 
 registration.register()
+for _module in (single, table, vector):  # the names that envs pickled by 0.1.0 have for them
+    sys.modules[f"{__name__}.{_module.__name__.rpartition('.')[2]}"] = _module

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyacrl.arrays import FLOAT32, Array, require_fit
+from pyacrl.arrays import FLOAT32, Array, require_fit, to_tensor
 from pyacrl.config import Config
 from pyacrl.networks import fused
 from pyacrl.networks.encoding import Encoding, encode
@@ -79,10 +79,8 @@ class Network:
                 return actions, mlp.log_std, None
             return actions, mlp.log_std + mlp.action_scale.log(), None
         encoding = self.encoding
-        mean, scale = (
-            x if x is None else torch.as_tensor(x) for x in (encoding.mean, encoding.scale)
-        )
-        stored = torch.asarray(observations, copy=True)
+        mean, scale = (x if x is None else to_tensor(x) for x in (encoding.mean, encoding.scale))
+        stored = to_tensor(observations).clone()
         features = encode(stored, encoding.layout, mean, scale).to(self.device)
         actions, log_stds, _, state = self._infer(features, memory)
         return actions, log_stds, state

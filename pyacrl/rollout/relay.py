@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyacrl.arrays import Array, Place
+from pyacrl.arrays import Array, Place, to_tensor
 from pyacrl.rollout.buffer import RolloutBuffer
 
 _OUTCOMES = ("rewards", "terminated", "truncated", "valid", "scores", "game_ends")
@@ -34,7 +34,7 @@ class Relay:
         for name, like in (shapes | {"fault": buffer.report[:1]}).items():
             if like is not None:
                 settings: Any = {
-                    "dtype": torch.as_tensor(like).dtype,
+                    "dtype": to_tensor(like).dtype,
                     "pin_memory": buffer.place.is_gpu,
                 }
                 self._pinned[name] = torch.zeros(like.shape, device=place.name, **settings)
@@ -56,7 +56,7 @@ class Relay:
         """Raises for any fault that kernels have flagged."""
         buffer = self._buffer
         self._copy(self._pinned["actions"], buffer.actions[t])
-        self._pinned["fault"].copy_(torch.as_tensor(buffer.report[:1]))  # it waits
+        self._pinned["fault"].copy_(to_tensor(buffer.report[:1]))  # it waits
         if self._views["fault"][0] != math.inf:
             buffer.check()
         return self._views["actions"]
@@ -67,4 +67,4 @@ class Relay:
 
     def _copy(self, target: Array, source: Array) -> None:
         is_queued = self._buffer.place.is_gpu  # a buffer on the host is read at once
-        torch.as_tensor(target).copy_(torch.as_tensor(source), non_blocking=is_queued)
+        to_tensor(target).copy_(to_tensor(source), non_blocking=is_queued)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from pyacrl import extras
-from pyacrl.arrays import torch_dtype
+from pyacrl.arrays import to_tensor, torch_dtype
 from pyacrl.files import PathLike, write_atomically
 from pyacrl.networks.encoding import encode
 from pyacrl.networks.mlp import flat
@@ -102,7 +102,7 @@ def export_onnx(agent: Agent[Any], path: PathLike) -> None:
 
 
 def _constant(array: Any) -> Tensor | None:
-    return None if array is None else torch.as_tensor(array).to("cpu", copy=True)
+    return None if array is None else to_tensor(array).to("cpu", copy=True)
 
 
 @contextlib.contextmanager

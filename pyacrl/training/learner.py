@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pyacrl import losses
-from pyacrl.arrays import copy_arrays
+from pyacrl.arrays import copy_arrays, to_tensor
 from pyacrl.config import Config
 from pyacrl.networks.fused import Unfusable, require_plain_gradients
 from pyacrl.networks.network import Network
@@ -173,7 +173,7 @@ class Learner:
 
     def _copy(self, arrays: list[Any]) -> None:
         assert isinstance(self._ranks, Group)
-        tensors = [torch.as_tensor(array).detach() for array in arrays]
+        tensors = [to_tensor(array).detach() for array in arrays]
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
         with self._ranks.exchange(f"copying a network's arrays of shapes {shapes}"):
             for tensor in tensors:

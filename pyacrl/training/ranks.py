@@ -116,7 +116,7 @@ class Group(Ranks):
 
     def gather(self, row: Tensor) -> Tensor:
         """Each rank's row, on the CPU."""
-        table = torch.empty(self.size, len(row), dtype=row.dtype)
+        table = torch.empty(self.size, len(row), dtype=row.dtype, device="cpu")
         dist.all_gather(list(table), row.cpu(), self._host)
         return table
 
@@ -132,7 +132,7 @@ class Group(Ranks):
 
     def _meet(self, task: str, numbers: tuple[float, ...] = ()) -> list[list[float]]:
         said = [zlib.crc32(task.encode(errors="replace")), *numbers, *[0] * (_ROOM - len(numbers))]
-        table = self.gather(torch.tensor(said, dtype=torch.float64)).tolist()
+        table = self.gather(torch.tensor(said, dtype=torch.float64, device="cpu")).tolist()
         if any(row[0] != said[0] for row in table):
             self._known_to_all = _discord(self._gather_objects(task))
             raise self._known_to_all

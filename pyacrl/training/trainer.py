@@ -6,10 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from pyacrl import native
-from pyacrl.arrays import Array
+from pyacrl.arrays import Array, to_tensor
 from pyacrl.config import Config, EpisodicConfig
 from pyacrl.envs.batch import EnvBatch
 from pyacrl.rollout.collector import Collector
@@ -189,6 +188,6 @@ def _gathering(ranks: Group, check: Callable[[], None]) -> Callable[[Array], Arr
     def gather(moments: Array) -> Array:
         check()  # before another rank takes anything in
         with ranks.exchange("merging moments"):
-            return ranks.gather(torch.as_tensor(moments))
+            return ranks.gather(to_tensor(moments))
 
     return gather

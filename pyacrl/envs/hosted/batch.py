@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ UNEXPECTED_MASK = (
     "the env gave an action mask, but none at the training env's first reset: "
     "give one at each reset and step, or set action_masks=False"
 )
+
+_COPIES = itertools.count(1)
 
 
 class HostedBatch(EnvBatch):
@@ -88,6 +91,11 @@ class HostedBatch(EnvBatch):
     @property
     def time_limit(self) -> int:
         return max(statistics.find(self.envs, "_max_episode_steps"), default=0) or 0
+
+    def copy(self, count: int, seed: int, threads: int | None = None) -> EnvBatch | None:
+        if (batch := super().copy(count, seed, threads)) is not None:
+            statistics.name_videos_apart(batch.envs, f"copy-{next(_COPIES)}")
+        return batch
 
     def keep_logs(self, found: set[Path]) -> None:
         self._logs |= found

@@ -175,7 +175,10 @@ def open_pool(
 
 def open_atari(env_id: str, count: int, threads: int | None, /, **keywords: Any) -> EnvBatch:
     """ale-py's defaults are the standard ones: no-ops, 4 frames a step, 4 grey 84x84 stacked."""
-    settings: Any = {"num_threads": _threads(threads, count), "autoreset_mode": AutoresetMode.SAME_STEP}
+    settings: Any = {
+        "num_threads": _threads(threads, count),
+        "autoreset_mode": AutoresetMode.SAME_STEP,
+    }
     aids = {name: keywords.get(name, name == "reward_clipping") for name in _NO_AIDS}
     envs = gymnasium.make_vec(env_id, count, **settings | keywords | _NO_AIDS)
     return AtariBatch(envs, aids).owned()

@@ -63,6 +63,11 @@ def frozen(envs: Vector, learnt: Statistics) -> Iterator[None]:
         yield
 
 
+def name_videos_apart(envs: Vector, suffix: str) -> None:
+    """A copy's RecordVideo would write over the first videos of the original's."""
+    _put(envs, "name_prefix", [f"{prefix}-{suffix}" for prefix in find(envs, "name_prefix")])
+
+
 def _holders(envs: Vector, name: str) -> list[Vector]:
     return [layer for layer in [*layers(envs)][:-1] if name in vars(layer)]
 

@@ -26,6 +26,7 @@ class NativeEnv(gymnasium.Env[Any, Any]):
     """Made by `gymnasium.make("pyacrl/<id>")`, which also adds the time limit."""
 
     metadata = {"render_modes": ["human", "rgb_array", "ansi"]}  # noqa: RUF012
+    _has_ended = False
 
     def __init__(
         self, env_id: str | Table, render_mode: str | None = None, **keywords: Any
@@ -43,7 +44,6 @@ class NativeEnv(gymnasium.Env[Any, Any]):
         self.action_space = batch.single_action_space
         self.metadata = {k: v for k, v in batch.metadata.items() if k != "autoreset_mode"}
         vars(self)["render_mode"] = render_mode
-        self._has_ended = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
