@@ -37,7 +37,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
 add_library(bindings OBJECT
   csrc/bindings/arrays.cpp csrc/bindings/encoding.cpp csrc/bindings/env_types.cpp
   csrc/bindings/envs.cpp csrc/bindings/learner.cpp csrc/bindings/network.cpp
-  csrc/bindings/returns.cpp csrc/bindings/storage.cpp
+  csrc/bindings/programs.cpp csrc/bindings/returns.cpp csrc/bindings/storage.cpp
+  csrc/envs/program_driver.cpp
   csrc/net/architecture.cpp csrc/runtime/thread_chooser.cpp csrc/runtime/thread_pool.cpp)
 target_link_libraries(bindings PUBLIC pybind11::headers Python::Module Threads::Threads
                       ${CMAKE_DL_LIBS})

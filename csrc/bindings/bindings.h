@@ -24,17 +24,21 @@ struct BoundEnvType {
   Arrays arrays = {};  // the table, if it has one
 };
 
+// Envs of any kind, as far as stepping them goes.
 struct BoundEnvs : Bound {
-  const EnvType* type;
-  EnvState state;
-  std::unique_ptr<EnvBatch> batch;
+  struct Shape {
+    Index count, observation_size;
+    DType observation_dtype;
+    int action_choices, action_size;
+    int state_size;  // 0 if the state is opaque
+  } shape;
+  const double* fault;
+  std::unique_ptr<EnvStepper> batch;
 
-  Index observation_size() const { return type->observation_size; }
-  DType observation_dtype() const { return type->observation_classes ? DType::i64 : DType::f32; }
   // Room for one observation of each env.
   void* observations(Arrays& call, py::handle source, const char* name) const {
-    return call.take(Array(source, name), name, observation_dtype(),
-                     state.count * observation_size(), true);
+    return call.take(Array(source, name), name, shape.observation_dtype,
+                     shape.count * shape.observation_size, true);
   }
 };
 
@@ -77,6 +81,7 @@ struct BoundStorage : Bound {
 
 void bind_env_types(py::module_&);
 void bind_envs(py::module_&);
+void bind_programs(py::module_&);
 void bind_returns(py::module_&);
 void bind_encoding(py::module_&);
 void bind_network(py::module_&);

@@ -38,10 +38,11 @@ void require_actor(const BoundStorage& storage, const BoundNetwork& network) {
 Envs BoundStorage::take_envs(Arrays& call, const BoundNetwork& network, BoundEnvs& envs,
                              py::handle observations, py::handle final_observations) const {
   require_actor(*this, network);
-  require(envs.state.count == rollout.envs && envs.observation_size() == rollout.encoding.size &&
-              rollout.encoding.dtype == envs.observation_dtype() &&
-              envs.type->action_choices == rollout.action_choices &&
-              envs.type->action_size == rollout.action_size,
+  const BoundEnvs::Shape& shape = envs.shape;
+  require(shape.count == rollout.envs && shape.observation_size == rollout.encoding.size &&
+              shape.observation_dtype == rollout.encoding.dtype &&
+              shape.action_choices == rollout.action_choices &&
+              shape.action_size == rollout.action_size,
           "the envs do not fit the storage");
   arrays.require_same_device(envs.arrays);
   return {*envs.batch, envs.observations(call, observations, "observations"),

@@ -8,7 +8,7 @@
 namespace pyacrl {
 
 struct Envs {
-  EnvBatch& batch;
+  EnvStepper& batch;
   void* observations;  // goes in as the rollout's first row and comes out as the next one's
   void* final_observations;
 

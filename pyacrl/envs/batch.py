@@ -74,6 +74,10 @@ class EnvBatch(abc.ABC):
         Returns where truncated episodes stopped, or None if there surely are none.
         """
 
+    def masks_at(self, observations: Array) -> Array | None:
+        """The masks that go with those observations, where they alone decide."""
+        return None
+
     def end_rollout(self) -> None:  # noqa: B027
         """Call when the steps so far have been learnt from."""
 

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from pyacrl.arrays import BOOL, HOST, Array, Place, Shape
+from pyacrl.envs.native.driven import DrivenVectorEnv
 from pyacrl.envs.native.vector import NativeVectorEnv
 from pyacrl.spaces import Layout
 
@@ -30,6 +31,8 @@ def vector_method(envs: Any) -> MaskMethod | None:
                 return lambda: envs.call("action_masks")
             return None
         envs = envs.env
+    if isinstance(envs, DrivenVectorEnv) and not isinstance(envs, NativeVectorEnv):
+        return envs.action_masks if envs.has_action_masks else None
     # A native env's are in its infos too, where a wrapper may have narrowed them.
     is_native = getattr(type(envs), "action_masks", None) is NativeVectorEnv.action_masks
     return None if is_native else envs.action_masks

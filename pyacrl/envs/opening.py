@@ -13,6 +13,8 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from pyacrl import checks, extras
 from pyacrl.envs.batch import EnvBatch, Vector
+from pyacrl.envs.compiled.batch import CompiledBatch
+from pyacrl.envs.compiled.vector import CompiledVectorEnv
 from pyacrl.envs.hosted import logs, pools
 from pyacrl.envs.hosted.batch import HostedBatch
 from pyacrl.envs.hosted.local import Env, LocalBatch, held_envs
@@ -161,6 +163,8 @@ def _batch_of(envs: Vector) -> EnvBatch:
         return drawn
     if isinstance(envs, VecEnvView):
         return VecEnvBatch(envs)
+    if type(envs) is CompiledVectorEnv and envs.render_mode != "human":
+        return CompiledBatch(envs)
     if isinstance(envs.unwrapped, AsyncVectorEnv):
         return WorkerBatch(envs)
     if type(envs.unwrapped).__name__ == "AtariVectorEnv":

@@ -1,6 +1,6 @@
 # The interface of every compiled module. It is internal: pyacrl's Python layer is the public one.
-from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias, TypedDict
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NoReturn, TypeAlias, TypedDict
 
 _Array: TypeAlias = Any  # a contiguous NumPy array or torch tensor, on the module's device
 
@@ -94,7 +94,21 @@ class EnvType:
     ) -> EnvType: ...
     def describe(self) -> dict[str, Any]: ...
 
-class Envs:
+class Stepper:
+    def step(
+        self,
+        autoreset: int,
+        sampled: bool,
+        actions: _Array,
+        observations: _Array,
+        final_observations: _Array | None,
+        rewards: _Array,
+        terminated: _Array,
+        truncated: _Array,
+        final_variables: _Array | None = None,
+    ) -> bool: ...
+
+class Envs(Stepper):
     def __init__(
         self,
         kind: EnvType,
@@ -113,18 +127,27 @@ class Envs:
     def reset(
         self, options: Sequence[float], mask: _Array | None, observations: _Array, /
     ) -> None: ...
-    def step(
+
+class ProgramEnvs(Stepper):
+    def __init__(
         self,
-        autoreset: int,
-        sampled: bool,
-        actions: _Array,
-        observations: _Array,
-        final_observations: _Array | None,
-        rewards: _Array,
-        terminated: _Array,
-        truncated: _Array,
-        final_variables: _Array | None = None,
-    ) -> bool: ...
+        *,
+        reset: int,
+        step: int,
+        constants: int,
+        count: int,
+        time_limit: int,
+        threads: int,
+        observation_size: int,
+        observation_dtype: str,
+        action_choices: int,
+        action_size: int,
+        rounds_actions: bool,
+        info_size: int,
+        arrays: dict[str, _Array],
+        raise_error: Callable[[int, int], NoReturn],
+    ) -> None: ...
+    def reset(self, mask: _Array | None, observations: _Array, /) -> None: ...
 
 class Encoding:
     def __init__(
@@ -182,7 +205,7 @@ class Storage:
     def sample(self, step: int, outputs: _Array, log_stds: _Array | None, /) -> None: ...
     def act(self, network: Network, step: int, /) -> None: ...
     def collect(
-        self, network: Network, envs: Envs, observations: _Array, final_observations: _Array, /
+        self, network: Network, envs: Stepper, observations: _Array, final_observations: _Array, /
     ) -> None: ...
     def count_episodes(self, gamma: float, return_moments: _Array | None, /) -> None: ...
     def compute_advantages(
@@ -241,7 +264,7 @@ class Learner:
     ) -> None: ...
     def iterate(
         self,
-        envs: Envs,
+        envs: Stepper,
         observations: _Array,
         final_observations: _Array,
         gamma: float,

@@ -172,7 +172,7 @@ def _job(
         runs = runs if config.engine == "torch" else "fused"
     envs: placement.Envs = "python"
     if batch.core is not None:
-        envs = "movable" if batch.is_owned else "native"
+        envs = "movable" if isinstance(batch, NativeBatch) and batch.is_owned else "native"
     is_recurrent = getattr(policy, "recurrent_state_size", 0)
     steps = min(getattr(config, "sequence_length", 1), config.n_steps) if is_recurrent else 1
     threads = machine.thread_count(config.threads)

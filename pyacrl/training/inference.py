@@ -49,13 +49,11 @@ class Player:
             allowed = masks.as_bools(given_masks, layout, () if is_single else (len(batch),))
             if masks.allow_nothing(allowed, layout).any():
                 raise ValueError("the action mask allows no action")
-        elif self._is_masked:
-            if self._batch.mask_table is None or not self._layout.choices:
-                raise ValueError(
-                    f"{self._batch.name} has action masks, so predict() needs action_masks=, such "
-                    "as info['action_mask']; a mask of ones allows every action"
-                )
-            allowed = self._batch.mask_table[0][batch]  # the observation is the table's state
+        elif self._is_masked and (allowed := self._batch.masks_at(batch)) is None:
+            raise ValueError(
+                f"{self._batch.name} has action masks, so predict() needs action_masks=, such "
+                "as info['action_mask']; a mask of ones allows every action"
+            )
         return _like(self._decode(self.choose(batch, allowed, starts, random)), is_single, device)
 
     def value(self, observation: Any, starts: Any, reward_scale: float) -> Array:

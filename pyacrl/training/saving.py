@@ -128,7 +128,7 @@ class Checkpoint:
 
     def _env(self, settings: Tree) -> EnvLike:
         env_id: str | None = self.tree["env"]["id"]
-        if (task := task_in(self.tree)) is not None:
+        if (task := task_in(self.tree)) is not None and "program" not in task:
             envs = NativeVectorEnv(**task, threads=settings["threads"])
             keywords = settings["env_kwargs"]
             now = native_settings(env_id, keywords) if env_id else None

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "pyacrl/executor.h"
+#include "pyacrl/step_cost.h"
 
 namespace pyacrl {
 
@@ -54,18 +54,31 @@ struct Step {
   double* final_variables = nullptr;  // same_step only, if wanted: the state where an episode ended
 };
 
-class EnvBatch {
+// All that a rollout needs of envs.
+class EnvStepper {
  public:
-  virtual ~EnvBatch() = default;
+  explicit EnvStepper(double guessed_nanoseconds) : cost(guessed_nanoseconds) {}
+  virtual ~EnvStepper() = default;
+
+  // Changes nothing if it flags a fault.
+  virtual void step(const Executor&, const Step&) = 0;
+  // Steps up to kSpan envs on the calling thread with sampled actions. CPU back ends only.
+  virtual void step_span(const Step&, Index first, int count) = 0;
+  // A span cannot throw, so an env's own error waits until all threads are done.
+  virtual bool has_failed() const { return false; }
+  virtual void raise_failure() {}
+
+  StepCost cost;
+};
+
+class EnvBatch : public EnvStepper {
+ public:
+  using EnvStepper::EnvStepper;
 
   // `seeds` is [count, 2], low word first. A null `mask` means every env.
   virtual void seed(const Executor&, const std::uint64_t* seeds, const std::uint8_t* mask) = 0;
   virtual void reset(const Executor&, const Numbers& options, const std::uint8_t* mask,
                      void* observations) = 0;
-  // Changes nothing if it flags a fault.
-  virtual void step(const Executor&, const Step&) = 0;
-  // Steps up to kSpan envs on the calling thread with sampled actions. CPU back ends only.
-  virtual void step_span(const Step&, Index first, int count) = 0;
 };
 
 struct EnvType {

@@ -253,7 +253,8 @@ struct EnvKernels {
 template <class Env>
 class EnvDriver final : public EnvBatch {
  public:
-  EnvDriver(const Env& env, const EnvType& type, const EnvState& state) {
+  EnvDriver(const Env& env, const EnvType& type, const EnvState& state)
+      : EnvBatch(EnvKernels<Env>::kNanoseconds) {
     kernels_.env = env;
     kernels_.state = state;
     kernels_.action_choices = type.action_choices;
@@ -293,6 +294,14 @@ class EnvDriver final : public EnvBatch {
       for_each(executor, spans(), kSpan * 0.1, [=] PYACRL_KERNEL(Index span) {
         kernels.check(step, span * kSpan, int(least(kSpan, count - span * kSpan)));
       });
+#ifndef PYACRL_GRID
+    // An env on lanes is plain arithmetic, whose stated cost is near enough.
+    if constexpr (!EnvKernels<Env>::kOnLanes && !WritesObservations<Env>) {
+      if (has_fault(kernels.state.fault)) return;
+      return for_each_span(executor, count, cost,
+                           [&](Index first, int envs) { step_span(step, first, envs); });
+    }
+#endif
     for_each(executor, spans(), kSpan * kernels.kNanoseconds, [=] PYACRL_KERNEL(Index span) {
       if (has_fault(kernels.state.fault)) return;
       const Index first = span * kSpan;

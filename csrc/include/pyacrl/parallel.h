@@ -9,7 +9,7 @@
 #include <memory>
 #include <new>
 
-#include "pyacrl/executor.h"
+#include "pyacrl/step_cost.h"
 
 #ifdef PYACRL_GRID
 #include "pyacrl/launch.h"
@@ -56,6 +56,21 @@ void for_each(const Executor& executor, Index count, double nanoseconds, const B
 
 // How many neighbouring columns one item handles: one per GPU thread, a run of vectors on a CPU.
 inline constexpr int kSpan = kOnGrid ? 1 : 64;
+
+#ifndef PYACRL_GRID
+// Calls body(first, count) for runs of up to kSpan envs, shared out by what they last cost.
+template <class Body>
+void for_each_span(const Executor& executor, Index envs, StepCost& cost, const Body& body) {
+  const Index width = cost.span_width(envs, executor.threads, kSpan);
+  for_each(executor, ceil_div(envs, width), double(width) * cost.nanoseconds(), [&](Index span) {
+    const int count = int(least(width, envs - span * width));
+    if (span == 0)
+      cost.time(count, [&] { body(0, count); });
+    else
+      body(span * width, count);
+  });
+}
+#endif
 
 // Zeroed working memory where the kernels run.
 template <class T>

@@ -11,9 +11,12 @@ Forward stored_values(const Rollout& rollout) {
   return {rollout.observations, rollout.samples(), nullptr, rollout.values, nullptr};
 }
 
+// The width that suits the network.
+Index tile_width(Index envs) { return least(kSpan, round_up(ceil_div(envs, 2), 16)); }
+
 template <class Body>
-void each_span(const Executor& executor, Index envs, double nanoseconds, const Body& body) {
-  const Index width = least(kSpan, round_up(ceil_div(envs, 2), 16));
+void each_span(const Executor& executor, Index envs, Index width, double nanoseconds,
+               const Body& body) {
   run_tasks(executor, ceil_div(envs, width), nanoseconds, [&](Index i, int worker) {
     body(i * width, int(least(width, envs - i * width)), worker);
   });
@@ -32,9 +35,12 @@ void act_tile(CpuNetwork& network, const Rollout& rollout, int worker, Index fir
 void collect_span(const Executor& executor, CpuNetwork& network, const Rollout& rollout,
                   const Envs& envs, int worker, Index first, int count) {
   const Index bytes = rollout.encoding.bytes();
-  const Index steps_per_poll = 1 + Index(1e5 / network.forward_cost(kSpan));
+  StepCost& cost = envs.batch.cost;
+  const double nanoseconds = network.forward_cost(kSpan) + count * cost.nanoseconds();
+  const Index steps_per_poll = 1 + Index(1e5 / nanoseconds);
   for (Index t = 0, until_poll = 0; t < rollout.steps; ++t) {
-    if (until_poll-- == 0) {
+    const bool polls = until_poll-- == 0;
+    if (polls) {
       if (executor.interrupted()) return;
       until_poll = steps_per_poll;
     }
@@ -43,7 +49,11 @@ void collect_span(const Executor& executor, CpuNetwork& network, const Rollout& 
                 static_cast<char*>(envs.observations) + first * bytes, count * bytes);
     act_tile(network, rollout, worker, row + first, count);
     const Step step = envs.exchange(rollout, t, envs.observations);
-    envs.batch.step_span(step, first, count);
+    if (polls && first == 0)
+      cost.time(count, [&] { envs.batch.step_span(step, first, count); });
+    else
+      envs.batch.step_span(step, first, count);
+    if (envs.batch.has_failed()) return;
     if (!std::memchr(step.truncated + first, 1, count)) continue;
     float* values = rollout.final_values + row;
     network.forward_tile(worker,
@@ -58,7 +68,7 @@ void act_on_threads(const Executor& executor, CpuNetwork& network, const Rollout
                     Index step) {
   network.reserve_workspaces(executor);
   const Index row = step * rollout.envs;
-  each_span(executor, rollout.envs, network.forward_cost(rollout.envs),
+  each_span(executor, rollout.envs, tile_width(rollout.envs), network.forward_cost(rollout.envs),
             [&](Index first, int count, int worker) {
               act_tile(network, rollout, worker, row + first, count);
               if (network.tower_count() > 1)
@@ -69,10 +79,14 @@ void act_on_threads(const Executor& executor, CpuNetwork& network, const Rollout
 void collect_on_threads(const Executor& executor, CpuNetwork& network, const Rollout& rollout,
                         const Envs& envs) {
   network.reserve_workspaces(executor);
-  each_span(executor, rollout.envs, network.forward_cost(rollout.samples()),
-            [&](Index first, int count, int worker) {
-              collect_span(executor, network, rollout, envs, worker, first, count);
-            });
+  const StepCost& cost = envs.batch.cost;
+  const Index width = cost.span_width(rollout.envs, executor.threads, tile_width(rollout.envs));
+  const double nanoseconds =
+      network.forward_cost(rollout.samples()) + double(rollout.samples()) * cost.nanoseconds();
+  each_span(executor, rollout.envs, width, nanoseconds, [&](Index first, int count, int worker) {
+    collect_span(executor, network, rollout, envs, worker, first, count);
+  });
+  envs.batch.raise_failure();
   // A separate critic steers nothing, so it can wait and take full tiles.
   if (network.tower_count() > 1) network.forward(executor, stored_values(rollout));
   value_unstored(executor, network, rollout, envs.observations, rollout.last_values, nullptr);

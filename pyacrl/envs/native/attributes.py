@@ -39,14 +39,6 @@ def read(envs: Envs, name: str) -> Sequence[Any]:
     return [_shared(envs, name)] * envs.num_envs
 
 
-def exists(envs: Envs, name: str) -> bool:
-    try:
-        read(envs, name)
-    except AttributeError:
-        return False
-    return True
-
-
 def write(envs: Envs, name: str, values: Sequence[Any]) -> None:
     """Sets it on each env. Refuses a name of the env's own whose value it would not see."""
     place, table = envs.place, envs.table

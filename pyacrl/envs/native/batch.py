@@ -7,45 +7,31 @@ from gymnasium.vector import AutoresetMode
 
 from pyacrl.arrays import FLOAT64, Array, Place
 from pyacrl.envs.batch import EnvBatch
-from pyacrl.envs.native.vector import AUTORESET_MODES, NativeVectorEnv
+from pyacrl.envs.native.driven import AUTORESET_MODES, DrivenVectorEnv
+from pyacrl.envs.native.vector import NativeVectorEnv
 
 _SAME_STEP = AUTORESET_MODES.index(AutoresetMode.SAME_STEP)
 _NOT_OF_THE_TASK = ("num_envs", "device", "threads", "render_mode", "autoreset_mode")
 
 
-class NativeBatch(EnvBatch):
-    """They reset in the same step, whatever their own mode."""
+class DrivenBatch(EnvBatch):
+    """Envs that the extension steps. They reset in the same step, whatever their own mode."""
 
-    envs: NativeVectorEnv
-    width = 4096
+    envs: DrivenVectorEnv
 
-    def __init__(self, envs: NativeVectorEnv) -> None:
+    def __init__(self, envs: DrivenVectorEnv) -> None:
         super().__init__(envs)
         self.name, self.place, self.device = envs.env_id, envs.place, envs.place.name
         self.gives_masks, self.core, self._moves = envs.has_action_masks, envs.core, -1
-        self.make_copy = lambda count, _, threads: copy_of(envs, count, threads)
-        layout = self.observation_layout
-        shape = (envs.num_envs, *layout.shape)
-        self.observations, self.finals = (envs.place.zeros(shape, layout.dtype) for _ in range(2))
-        self._state = envs.state.T
-        self._left_at = envs.place.zeros(tuple(self._state.shape), FLOAT64)
+        self.finals = self._new_rows()
 
     def probe(self, seed: int) -> None:
         pass
 
     def prepare(self, place: Place, reads_masks: bool | None) -> None:
-        table, self.reads_masks = self.envs.table, reads_masks
+        self.reads_masks = reads_masks
         if reads_masks and not self.gives_masks:
             raise ValueError(f"the agent uses action masks, and {self.name} has none")
-        if reads_masks and table is not None:
-            self.mask_table = table.action_masks, self.envs.state[:, 0]
-
-    @property
-    def masks(self) -> Array | None:  # type: ignore[override]
-        return None if self.mask_table is None else self.envs.action_masks()
-
-    def reset(self, seed: int | None) -> None:
-        self.observations[:] = self.envs.reset(seed=seed)[0]
 
     def step(self, actions: Array, rewards: Array, terminated: Array, truncated: Array) -> Array:
         outcome = rewards, terminated, truncated
@@ -60,19 +46,64 @@ class NativeBatch(EnvBatch):
         super().pause()
         self.envs.move_count += 1  # so that another agent on the same envs notices
         self._moves = self.envs.move_count
-        self._left_at[...] = self._state
 
     def was_moved(self) -> bool:
-        """A state that was only written to is taken up as it is."""
-        if self._moves != self.envs.move_count:
-            return True
-        if not self.envs.closed and _differ(self._state, self._left_at):
-            self.observations[:] = self.envs.observe()
-        return False
+        return self._moves != self.envs.move_count
 
     @property
     def time_limit(self) -> int:
         return max(self.envs.max_episode_steps, 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.envs.get_state()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.envs.set_state(state)
+
+    def _new_rows(self) -> Array:
+        layout = self.observation_layout
+        return self.place.zeros((self.num_envs, *layout.shape), layout.dtype)
+
+
+class NativeBatch(DrivenBatch):
+    envs: NativeVectorEnv
+    width = 4096
+
+    def __init__(self, envs: NativeVectorEnv) -> None:
+        super().__init__(envs)
+        self.make_copy = lambda count, _, threads: copy_of(envs, count, threads)
+        self.observations = self._new_rows()
+        self._state = envs.state.T
+        self._left_at = envs.place.zeros(tuple(self._state.shape), FLOAT64)
+
+    def prepare(self, place: Place, reads_masks: bool | None) -> None:
+        super().prepare(place, reads_masks)
+        if reads_masks and (table := self.envs.table) is not None:
+            self.mask_table = table.action_masks, self.envs.state[:, 0]
+
+    @property
+    def masks(self) -> Array | None:  # type: ignore[override]
+        return None if self.mask_table is None else self.envs.action_masks()
+
+    def masks_at(self, observations: Array) -> Array | None:
+        if self.mask_table is None or not self.observation_layout.choices:
+            return None
+        return self.mask_table[0][observations]  # the observation is the table's state
+
+    def reset(self, seed: int | None) -> None:
+        self.observations[:] = self.envs.reset(seed=seed)[0]
+
+    def pause(self) -> None:
+        super().pause()
+        self._left_at[...] = self._state
+
+    def was_moved(self) -> bool:
+        """A state that was only written to is taken up as it is."""
+        if super().was_moved():
+            return True
+        if not self.envs.closed and _differ(self._state, self._left_at):
+            self.observations[:] = self.envs.observe()
+        return False
 
     def edits(self) -> list[Any]:
         return [self.envs.keywords, self.envs.max_episode_steps]
@@ -85,12 +116,6 @@ class NativeBatch(EnvBatch):
 
     def task(self) -> dict[str, Any]:
         return task_of(self.envs)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.envs.get_state()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.envs.set_state(state)
 
 
 def copy_of(envs: NativeVectorEnv, count: int, threads: int | None, **changes: Any) -> NativeBatch:

@@ -1,6 +1,7 @@
 """The info dicts of a batch, laid out as Gymnasium's vector envs lay them out."""
 
 import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,14 @@ class TableInfos:
         return info
 
 
-def final_info(place: Place, final: Array, ended: Array, details: dict[str, Any]) -> dict[str, Any]:
+def final_info(
+    place: Place,
+    final: Array,
+    ended: Array,
+    details: dict[str, Any],
+    separate: Callable[[Array], Iterable[Any]] = iter,
+) -> dict[str, Any]:
+    """`separate` makes each env's observation of its row."""
     if place.is_gpu:  # dense and always present, since asking which ended would wait
         filler = math.nan if final.is_floating_point() else -1
         rows = final.masked_fill_(~ended.view(-1, *[1] * (final.ndim - 1)), filler)
@@ -43,7 +51,7 @@ def final_info(place: Place, final: Array, ended: Array, details: dict[str, Any]
         if not indices.size:
             return {}
         rows = np.empty(len(ended), object)
-        rows[indices] = np.fromiter(final[indices], object, indices.size)
+        rows[indices] = np.fromiter(separate(final[indices]), object, indices.size)
     return {
         "final_obs": rows,
         "_final_obs": ended,

@@ -1,20 +1,19 @@
 """A batch of native envs behind Gymnasium's vector interface."""
 
-import functools
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium import error, logger, spaces
-from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
+from gymnasium import logger
+from gymnasium.vector import AutoresetMode
 
-from pyacrl import checks, machine, native
+from pyacrl import checks, machine
 from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, HOST, INT64, Array, place_of, to_numpy
 from pyacrl.envs.native import attributes, infos, rendering
 from pyacrl.envs.native.catalog import env_type
+from pyacrl.envs.native.driven import AUTORESET_MODES, DrivenVectorEnv, parse_mode, parse_time_limit
 from pyacrl.envs.native.kinds import EnvType
 from pyacrl.envs.native.seeding import seed_words
 from pyacrl.envs.tables.table import NumpyArray, Table
@@ -22,8 +21,6 @@ from pyacrl.envs.tables.table import NumpyArray, Table
 if TYPE_CHECKING:
     import torch
 
-# In the order of the native enumeration.
-AUTORESET_MODES = (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED)
 _SETTINGS = ("autoreset_mode", "max_episode_steps", "device", "threads", "render_mode")
 _ARRAYS = ("_variables", "_streams", "_elapsed", "_ended")
 _FREE = (
@@ -36,7 +33,7 @@ _FREE = (
 )  # to be assigned as they are
 
 
-class NativeVectorEnv(VectorEnv[Array, Array, Array]):
+class NativeVectorEnv(DrivenVectorEnv):
     """Made by `pyacrl.make_vec`. On a CUDA device it takes and returns tensors."""
 
     own_names: frozenset[str] = frozenset()  # whose assignment is checked, once it is built
@@ -62,8 +59,8 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         self.keywords = {name: kind.keywords[name] for name in keywords}
         self.table = table = kind.table
         self._source = table if table and not isinstance(env_id, str) else kind.id
-        self.autoreset_mode = _parse_mode(autoreset_mode)
-        self.max_episode_steps = _parse_time_limit(max_episode_steps, kind.max_episode_steps)
+        self.autoreset_mode = parse_mode(autoreset_mode)
+        self.max_episode_steps = parse_time_limit(max_episode_steps, kind.max_episode_steps)
         self.threads = machine.thread_count(threads)
         self.place = place = place_of(device)
         self.metadata = {"autoreset_mode": self.autoreset_mode} | rendering.render_metadata(kind)
@@ -80,7 +77,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         self._is_same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
         self._infos = None if table is None else infos.TableInfos(table, place)
         self._is_running = False
-        self.move_count = 0  # tells a trainer that someone else has reset or stepped the envs
+        self.move_count = 0
 
         size = 8 * math.prod(self._observation_shape) + count * (8 * kind.state_size + 80)
         place.require_memory(size, f"a batch of {count:,} envs")
@@ -105,21 +102,12 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         elif name == "threads":
             self._rebuild(self.type, self.max_episode_steps, machine.thread_count(value))
         elif name in ("max_episode_steps", "_max_episode_steps"):
-            limit = _parse_time_limit(value, self.type.max_episode_steps)
+            limit = parse_time_limit(value, self.type.max_episode_steps)
             self._rebuild(self.type, limit, self.threads)
         elif attributes.has_meaning(self, name):
             raise attributes.refusal(self, name)
         else:
             super().__setattr__(name, value)
-
-    # Batched spaces hold arrays of bounds for every env, so they are built only if asked for.
-    @functools.cached_property
-    def observation_space(self) -> spaces.Space[Any]:  # type: ignore[override]
-        return batch_space(self.single_observation_space, self.num_envs)
-
-    @functools.cached_property
-    def action_space(self) -> spaces.Space[Any]:  # type: ignore[override]
-        return batch_space(self.single_action_space, self.num_envs)
 
     @property
     def state(self) -> Array:
@@ -134,15 +122,6 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         if not np.isfinite(states).all():
             raise ValueError("state must be finite")
         self.state[:] = self.place.cast(states.reshape(shape), FLOAT64, "state")
-
-    @property  # type: ignore[misc]
-    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
-        """A copy of each env's generator."""
-        return self.get_attr("np_random")
-
-    @property
-    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
-        return self.get_attr("np_random_seed")
 
     @property
     def streams(self) -> Array:
@@ -220,25 +199,6 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         masks = self._infos.masks(self._variables) if self._infos else None
         return None if masks is None else masks != 0
 
-    def check(self) -> None:
-        """Raises the error that made `step` hold still. Only a replayed CUDA graph needs to ask."""
-        code = float(self._fault[0])
-        if code == math.inf:
-            return
-        self._fault[0] = math.inf
-        env, cause = native.decode_fault(code)
-        if cause == "needs_reset":
-            raise error.ResetNeeded(
-                f"env {env} of {self.env_id} has ended and autoreset is disabled: "
-                "call reset(options={'reset_mask': terminated | truncated}) first"
-            )
-        choices = getattr(self.single_action_space, "n", 0)
-        problem = f"outside 0 to {choices - 1}" if choices else "not finite"
-        raise ValueError(f"the action for env {env} of {self.env_id} is {problem}")
-
-    def render(self) -> tuple[Any, ...]:
-        return tuple(self.render_one(i) for i in range(self.num_envs))
-
     def render_one(self, index: int) -> Any:
         if self._renderer is None:
             logger.warn("to render, make the env with a render_mode such as 'rgb_array'")
@@ -248,29 +208,6 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
             taken, frames[index] = frames[index], []
             return taken
         return self._renderer.draw(index, to_numpy(self.state[index]), int(self._elapsed[index]))
-
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's attribute, or the result of calling it."""
-        if name == "get_wrapper_attr":
-            return tuple(attributes.read(self, args[0]))
-        if name == "has_wrapper_attr":
-            return (attributes.exists(self, args[0]),) * self.num_envs
-        if name == "set_wrapper_attr":
-            attributes.write(self, args[0], [args[1]] * self.num_envs)
-            return (True,) * self.num_envs
-        found = attributes.read(self, name)
-        return tuple(each(*args, **kwargs) if callable(each) else each for each in found)
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        return self.call(name)
-
-    def set_attr(self, name: str, values: Any) -> None:
-        """A list or a tuple holds a value for each env; anything else goes to all of them."""
-        if not isinstance(values, list | tuple):
-            values = [values] * self.num_envs
-        if len(values) != self.num_envs:
-            raise ValueError(f"{name} needs a value per env: {self.num_envs}, not {len(values)}")
-        attributes.write(self, name, values)
 
     def set_keywords(self, **keywords: Any) -> None:
         """Changes the dynamics under the running episodes."""
@@ -293,22 +230,6 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
             "render_mode": self.render_mode,
         } | {name: _as_data(value) for name, value in self.keywords.items()}
 
-    def get_state(self) -> dict[str, NumpyArray]:
-        """Copies of all that `reset` and `step` change."""
-        arrays = {name: to_numpy(array).copy() for name, array in self._arrays().items()}
-        return arrays | {"running": np.array([self._is_running])}
-
-    def set_state(self, state: Mapping[str, Array]) -> None:
-        """Takes what `get_state` gave, for the same env and count, from any device."""
-        place, models = self.place, self.get_state()
-        if state.keys() != models.keys():
-            raise ValueError(f"the state must hold {', '.join(models)}, not {', '.join(state)}")
-        given = {k: place.convert(state[k], v.dtype, v.shape, k) for k, v in models.items()}
-        for name, array in self._arrays().items():
-            array[:] = given[name].reshape(array.shape)
-        self.move_count += 1
-        self._is_running = bool(given["running"].any())
-
     def __getstate__(self) -> dict[str, Any]:
         rebuilt = ("type", "table", "core", "place", "_infos", "_renderer", "_fault", "own_names")
         kept = {name: value for name, value in vars(self).items() if name not in rebuilt}
@@ -327,9 +248,6 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         """As with Gymnasium's own envs, a closed batch can still be used."""
         if self._renderer is not None:
             self._renderer.close()
-
-    def __repr__(self) -> str:
-        return f"NativeVectorEnv({self.env_id}, num_envs={self.num_envs})"
 
     def _seed(self, words: Array, chosen: Array) -> None:
         vars(self)["seeds"] = (
@@ -379,31 +297,14 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
             **self._arrays(),
         )
 
-    def _parse_mask(self, mask: Any) -> Array:
-        self._require_running("a partial reset")
-        if to_numpy(mask, "reset_mask").dtype != BOOL:
-            raise TypeError("reset_mask must be an array of bools")
-        return self.place.convert(mask, BOOL, (self.num_envs,), "reset_mask").reshape(-1)
+    def _read(self, name: str) -> Sequence[Any]:
+        return attributes.read(self, name)
 
-    def _require_running(self, action: str) -> None:
-        if not self._is_running:
-            raise error.ResetNeeded(f"call reset() before {action}")
+    def _write(self, name: str, values: Sequence[Any]) -> None:
+        attributes.write(self, name, values)
 
 
 _PUBLIC_NAMES = frozenset(name for name in dir(NativeVectorEnv) if name[0] != "_")
-
-
-def _parse_mode(mode: AutoresetMode | str) -> AutoresetMode:
-    if isinstance(mode, AutoresetMode):
-        return mode
-    return AutoresetMode(checks.choice("autoreset_mode", mode, [m.value for m in AutoresetMode]))
-
-
-def _parse_time_limit(limit: int | None, default: int) -> int:
-    """-1 lifts the limit, as in `gymnasium.make`."""
-    if limit is None:
-        return default or -1
-    return -1 if limit == -1 else checks.integer("max_episode_steps", limit)
 
 
 def _as_data(keyword: Any) -> Any:
