@@ -1,15 +1,12 @@
 """`pyacrl new-env` projects, built and installed into a folder of their own."""
 
-import os
 import shutil
-import subprocess
-import sys
 import tomllib
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import torch
+from installing import pip_install
 
 import pyacrl
 from pyacrl import cli, native
@@ -51,20 +48,6 @@ struct Runaway {
   PYACRL_HD void observe(const double* state, double* observation) const { *observation = *state; }
 };
 """
-
-
-def pip_install(project, site, instruction_set, cuda):
-    """Fetches the build's requirements as a user's pip does, unless they are installed."""
-    options = {"PYACRL_INSTRUCTION_SETS": instruction_set, "PYACRL_CUDA": "ON" if cuda else "OFF"}
-    is_offline = all(map(find_spec, ("scikit_build_core", "pythran")))
-    command = f"-m pip install -q {'--no-index --no-build-isolation' * is_offline} --target"
-    defines = [f"-Ccmake.define.{name}={value}" for name, value in options.items()]
-    paths = [os.path.dirname(pyacrl.__path__[0]), os.environ.get("PYTHONPATH", "")]
-    subprocess.run(
-        [sys.executable, *command.split(), site, project, *defines],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "CXXFLAGS": "-Wall -Werror"},
-        check=True,
-    )
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from sameness import assert_same, weights
 from walker import Walker, WalkerProgram, make_walker
 
 import pyacrl
@@ -31,23 +32,9 @@ def program(tmp_path_factory):
     return functools.partial(WalkerProgram, ctypes.CDLL(library))
 
 
-def assert_same(found, wanted):
-    if isinstance(wanted, dict):
-        assert found.keys() == wanted.keys()
-        found, wanted = [found[key] for key in wanted], [*wanted.values()]
-    elif not isinstance(wanted, tuple) and getattr(wanted, "dtype", None) != np.object_:
-        return np.testing.assert_array_equal(found, wanted, strict=True)
-    for one, other in zip(found, wanted, strict=True):
-        assert_same(one, other)
-
-
 def allowed_actions(masks, random):
     scores = random.random(masks.shape) * masks
     return np.stack([scores[:, :3].argmax(1) - 1, scores[:, 3:].argmax(1)], 1)
-
-
-def weights(agent):
-    return torch.cat([each.detach().flatten() for each in agent.policy.parameters()])
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)

@@ -118,3 +118,29 @@ PYACRL_EXPORT_ENV(@env_STRUCT@)
     install(TARGETS ${target} DESTINATION ${package})
   endforeach()
 endfunction()
+
+# pyacrl_add_host_env(<package> HEADER <file> STRUCT <name>) builds an env that is written against
+# pyacrl/host/env.h, and installs it as <package>/host.so.
+function(pyacrl_add_host_env package)
+  cmake_parse_arguments(PARSE_ARGV 1 env "" "HEADER;STRUCT" "")
+  cmake_path(ABSOLUTE_PATH env_HEADER)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import numpy as n; print(n.get_include(), n.__path__[0], sep=';')"
+    OUTPUT_VARIABLE numpy OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  list(POP_FRONT numpy numpy_headers numpy_root)
+  set(target ${package}_host)
+  set(source "${CMAKE_CURRENT_BINARY_DIR}/${package}.cpp")
+  file(CONFIGURE OUTPUT "${source}" @ONLY CONTENT [[
+#include "@env_HEADER@"
+#include "pyacrl/host/library.h"
+PYACRL_EXPORT_HOST_ENV(@env_STRUCT@)
+]])
+  add_library(${target} MODULE "${source}")
+  pyacrl_compile_for(${target} baseline)
+  pyacrl_round_exactly("${source}")
+  target_include_directories(${target} SYSTEM PRIVATE "${numpy_headers}")
+  target_link_libraries(${target} PRIVATE "${numpy_root}/random/lib/libnpyrandom.a")
+  set_target_properties(${target} PROPERTIES
+    PREFIX "" OUTPUT_NAME host SUFFIX .so LIBRARY_OUTPUT_DIRECTORY ${package})
+  install(TARGETS ${target} DESTINATION ${package})
+endfunction()

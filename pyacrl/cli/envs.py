@@ -41,4 +41,8 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _brief(space: spaces.Space[Any]) -> str:
-    return f"Box({space.shape[0]})" if isinstance(space, spaces.Box) else str(space)
+    if isinstance(space, spaces.Dict):
+        return f"Dict({', '.join(space.keys())})"
+    return (
+        f"Box({', '.join(map(str, space.shape))})" if isinstance(space, spaces.Box) else str(space)
+    )

@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from pyacrl.envs.compiled.vector import CompiledVectorEnv
+from pyacrl.envs.making import make_native
 from pyacrl.envs.native import registration, single, vector
 from pyacrl.envs.native.catalog import native_envs
 from pyacrl.envs.native.vector import NativeVectorEnv
@@ -12,13 +14,15 @@ from pyacrl.envs.tables.table import Table
 __all__ = ["NativeVectorEnv", "Table", "death_overs", "make_vec", "native_envs"]
 
 
-def make_vec(env_id: str | Table, num_envs: int = 1, **settings: Any) -> NativeVectorEnv:
+def make_vec(
+    env_id: str | Table, num_envs: int = 1, **settings: Any
+) -> NativeVectorEnv | CompiledVectorEnv:
     """`num_envs` copies of a native env or of a `Table`, as a `gymnasium.vector.VectorEnv`.
 
     Takes `autoreset_mode`, `max_episode_steps`, `device`, `threads`, `render_mode` and the env's
     own keywords. A seed gives the episodes that Gymnasium's `SyncVectorEnv` would.
     """
-    return NativeVectorEnv(env_id, num_envs, **settings)
+    return make_native(env_id, num_envs, **settings)
 
 
 registration.register()

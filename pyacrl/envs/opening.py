@@ -22,6 +22,7 @@ from pyacrl.envs.hosted.tensors import TensorEnv, TensorVectorEnv
 from pyacrl.envs.hosted.vec_env import VecEnvBatch, VecEnvView, is_vec_env
 from pyacrl.envs.hosted.vector import VectorBatch
 from pyacrl.envs.hosted.workers import WorkerBatch, WorkerEnvs
+from pyacrl.envs.making import make_native
 from pyacrl.envs.native.batch import NativeBatch, copy_of
 from pyacrl.envs.native.stock import native_settings
 from pyacrl.envs.native.vector import NativeVectorEnv
@@ -73,7 +74,7 @@ def open_batch(
     if mode == "envpool":
         return _batch_of(pools.open_pool(env, count, threads, seed, **keywords)).owned()
     if (settings := _native_settings(env, mode, keywords)) is not None:
-        return _batch_of(NativeVectorEnv(str(env), count, threads=threads, **settings)).owned()
+        return _batch_of(make_native(str(env), count, threads=threads, **settings)).owned()
     sized = {"num_envs": count} if _takes_num_envs(env) else {}
     make = functools.partial(make_one, env, **sized, **keywords)
     batch: EnvBatch

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 
 from pyacrl import checks
 from pyacrl.arrays import Array
-from pyacrl.envs import make_vec
+from pyacrl.envs import NativeVectorEnv
 from pyacrl.envs.hosted.infos import split_info
 from pyacrl.envs.native import attributes
 from pyacrl.envs.native.catalog import env_type
@@ -63,7 +63,7 @@ class VecEnv(vec_env.VecEnv):
         settings = {"num_envs": n_envs, **registered, **settings, **(env_kwargs or {})}
         if kind.has_counterpart:  # only those can be drawn
             settings.setdefault("render_mode", "rgb_array")
-        self.vector_env = envs = make_vec(
+        self.vector_env = envs = NativeVectorEnv(
             env_id, autoreset_mode=AutoresetMode.SAME_STEP, **settings
         )
         if envs.place.is_gpu:

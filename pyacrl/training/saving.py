@@ -2,7 +2,9 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -13,7 +15,9 @@ from pyacrl.checkpoint.container import Tree
 from pyacrl.checkpoint.location import checkpoint_at
 from pyacrl.config import CONFIGS
 from pyacrl.envs.batch import EnvBatch
+from pyacrl.envs.making import make_native
 from pyacrl.envs.native.batch import task_of
+from pyacrl.envs.native.catalog import env_type
 from pyacrl.envs.native.stock import native_settings
 from pyacrl.envs.native.vector import NativeVectorEnv
 from pyacrl.envs.opening import EnvLike, ready
@@ -27,9 +31,7 @@ _FIXED = (*NETWORK_SETTINGS, "normalize", "optimizer")
 
 
 def describe_env(batch: EnvBatch, env: EnvLike) -> Tree:
-    task = batch.task()
-    if task and isinstance(table := task["env_id"], dict):
-        task["env_id"] = {k: np.array(v) if isinstance(v, list) else v for k, v in table.items()}
+    task = _with_tables(batch.task(), lambda v: np.array(v) if isinstance(v, list) else v)
     return {
         "env": {"name": batch.name, "id": env if isinstance(env, str) else None, "native": task},
         "observation_space": spaces.describe(batch.observation_space),
@@ -39,11 +41,21 @@ def describe_env(batch: EnvBatch, env: EnvLike) -> Tree:
 
 def task_in(tree: Tree) -> Tree | None:
     """As `EnvBatch.task` gave it."""
-    task: Tree | None = tree["env"]["native"]
+    return _with_tables(tree["env"]["native"], lambda v: v.tolist() if hasattr(v, "tolist") else v)
+
+
+def _with_tables(task: Tree | None, convert: Callable[[Any], Any]) -> Tree | None:
+    """A task holds its tables as lists, which compare, and a file holds them as arrays."""
     if task and isinstance(table := task["env_id"], dict):
-        lists = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in table.items()}
-        return task | {"env_id": lists}
+        return task | {"env_id": {k: convert(v) for k, v in table.items()}}
+    if task and _is_library(task):
+        keywords = {k: convert(v) for k, v in task["program"]["keywords"].items()}
+        return task | {"program": task["program"] | {"keywords": keywords}}
     return task
+
+
+def _is_library(task: Tree) -> bool:
+    return "state_bytes" in (task.get("program") or ())
 
 
 def require_fit(tree: Tree, batch: EnvBatch, is_masked_as_asked: bool) -> None:
@@ -128,7 +140,15 @@ class Checkpoint:
 
     def _env(self, settings: Tree) -> EnvLike:
         env_id: str | None = self.tree["env"]["id"]
-        if (task := task_in(self.tree)) is not None and "program" not in task:
+        task = task_in(self.tree)
+        if task is not None and _is_library(task):
+            limit, keywords = task["max_episode_steps"], task["program"]["keywords"]
+            if env_id and not keywords and limit == (env_type(env_id).max_episode_steps or -1):
+                return env_id
+            count = join(settings["distributed"]).share("num_envs", settings["num_envs"])
+            own = {"max_episode_steps": limit, "threads": settings["threads"]}
+            return make_native(task["env_id"], count, **own, **keywords)
+        if task is not None and "program" not in task:
             envs = NativeVectorEnv(**task, threads=settings["threads"])
             keywords = settings["env_kwargs"]
             now = native_settings(env_id, keywords) if env_id else None

@@ -16,6 +16,7 @@ from pyacrl.arrays import Place
 from pyacrl.envs.native.counterparts import counterpart_class
 from pyacrl.envs.tables.table import Table, thresholds
 
+SINGLE_ENV = "pyacrl.envs.native.single:NativeEnv"
 _LARGEST_SETTING = 1e6  # keeps every built-in env's float32 observations finite
 
 
@@ -28,6 +29,7 @@ class EnvType(abc.ABC):
     has_counterpart: bool  # Gymnasium has the same env under the same id
     keywords: dict[str, Any] = field(default_factory=dict)
     reset_options: dict[str, float] = field(default_factory=dict)
+    single_entry_point = SINGLE_ENV  # for Gymnasium's registry
 
     @property
     def table(self) -> Table | None:

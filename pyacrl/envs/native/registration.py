@@ -1,14 +1,12 @@
 """Puts each native env in Gymnasium's registry, as `pyacrl/<id>`."""
 
 import contextlib
-from typing import Any
 
 import gymnasium
 
 from pyacrl.envs.native.catalog import NAMESPACE, native_envs
-from pyacrl.envs.native.vector import NativeVectorEnv
+from pyacrl.envs.native.kinds import SINGLE_ENV
 
-SINGLE_ENV = "pyacrl.envs.native.single:NativeEnv"
 # A broken build or plugin must not stop the import. Its error comes when the env is asked for.
 _DEFERRED = (ImportError, ValueError, gymnasium.error.Error)
 
@@ -20,21 +18,16 @@ def register() -> None:
                 _register(env_id)
 
 
-def make_batch(max_episode_steps: int | None = -1, **settings: Any) -> NativeVectorEnv:
-    """`gymnasium.make_vec` passes a time limit only if the spec has one."""
-    return NativeVectorEnv(max_episode_steps=max_episode_steps, **settings)
-
-
 def _register(env_id: str) -> None:
-    limit = threshold = None
+    limit, threshold, entry_point = None, None, SINGLE_ENV
     with contextlib.suppress(*_DEFERRED):
         env = native_envs()[env_id]
-        limit = env.max_episode_steps or None
+        limit, entry_point = env.max_episode_steps or None, env.single_entry_point
         threshold = gymnasium.spec(env_id).reward_threshold if env.has_counterpart else None
     gymnasium.register(
         f"{NAMESPACE}/{env_id}",
-        entry_point=SINGLE_ENV,
-        vector_entry_point=f"{__name__}:make_batch",
+        entry_point=entry_point,
+        vector_entry_point="pyacrl.envs.making:make_registered",
         max_episode_steps=limit,
         reward_threshold=threshold,
         kwargs={"env_id": env_id},

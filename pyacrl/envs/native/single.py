@@ -52,7 +52,7 @@ class NativeEnv(gymnasium.Env[Any, Any]):
         self._has_ended = False
         with self._drawing():
             observations, info = self._batch.reset(options=options)
-        return _only(observations), _unbatched(info)
+        return _only(observations), unbatched(info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         batch, had_ended = self._batch, self._has_ended
@@ -65,7 +65,7 @@ class NativeEnv(gymnasium.Env[Any, Any]):
             self._has_ended = batch.type.has_counterpart
             if had_ended and batch.env_id == "CartPole-v1":  # a pole that has fallen earns no more
                 reward = min(reward, 0.0)
-        return _only(observations), reward, is_terminal, False, _unbatched(info)
+        return _only(observations), reward, is_terminal, False, unbatched(info)
 
     def render(self) -> Any:
         return self._batch.render_one(0)
@@ -100,5 +100,5 @@ def _only(batch: np.ndarray[Any, Any]) -> Any:
     return batch.item() if batch.ndim == 1 else batch[0]
 
 
-def _unbatched(info: dict[str, Any]) -> dict[str, Any]:
+def unbatched(info: dict[str, Any]) -> dict[str, Any]:
     return {key: _only(value) for key, value in info.items() if not key.startswith("_")}

@@ -11,7 +11,6 @@ from pyacrl.envs.native import counterparts
 from pyacrl.envs.native.catalog import NAMESPACE, native_envs
 from pyacrl.envs.native.counterparts import first_difference, is_same, patched_member
 from pyacrl.envs.native.kinds import EnvType
-from pyacrl.envs.native.registration import SINGLE_ENV
 from pyacrl.envs.native.vector import NativeVectorEnv
 
 _TIME_LIMIT = "gymnasium.wrappers.common:TimeLimit"
@@ -56,8 +55,8 @@ def _changed_keywords(kind: EnvType, spec: EnvSpec) -> dict[str, Any] | None:
     creator = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
     if given.get("render_mode") is None:
         given.pop("render_mode", None)
-    if creator is load_env_creator(SINGLE_ENV):
-        is_stock = is_same(given.pop("env_id", None), kind.id) and not patched_member(SINGLE_ENV)
+    if creator is load_env_creator(single := kind.single_entry_point):
+        is_stock = is_same(given.pop("env_id", None), kind.id) and not patched_member(single)
         return given if is_stock else None
     if not kind.has_counterpart or counterparts.patched_name(kind.id):
         return None

@@ -17,4 +17,4 @@ if(NOT installed AND NOT pyacrl_ROOT)
 endif()
 find_package(pyacrl CONFIG REQUIRED HINTS "${installed}")
 
-pyacrl_add_env(@PACKAGE@ HEADER env.h STRUCT user::Env)
+@ADD_ENV@(@PACKAGE@ HEADER env.h STRUCT user::Env)
