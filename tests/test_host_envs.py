@@ -84,7 +84,7 @@ def test_it_trains_by_id_as_its_python_version_does(engine):
         pyacrl.PPO(env, num_envs=4, engine=engine, **SMALL).learn(384)
         for env in ("Inventory-v0", Inventory)
     ]
-    assert agents[0].trainer.collector.is_native
+    assert agents[0].trainer.collector.is_native and agents[0]._job.envs == "native"
     torch.testing.assert_close(*map(weights, agents))
     np.testing.assert_allclose(*(agent.evaluate(3).returns for agent in agents), rtol=1e-6)
 

@@ -160,3 +160,15 @@ def test_a_few_slow_envs_use_every_thread_and_give_the_same_bits(program):
     assert torch.equal(weights(slow), weights(quick))
     if native.instruction_set() != "emulated_grid":
         assert threads_used(envs, lambda: slow.learn(256)) == 4
+
+
+def test_a_buffer_elsewhere_is_fed_the_same_rollout(program):
+    near, far = (pyacrl.A2C(CompiledVectorEnv(program(6)), **SMALL) for _ in range(2))
+    far.trainer.collector._is_near = far.trainer.collector.is_native = False  # as with a card
+    far.buffer._mask_table = {}
+    far.buffer._bind(far.buffer._arrays)
+    for agent in (near, far):
+        agent.trainer.collector.begin()
+        agent.trainer.collector.collect(lambda work: work())
+    for field in ("observations", "actions", "action_masks", "rewards", "truncated"):
+        assert_same(getattr(far.buffer, field), getattr(near.buffer, field))
