@@ -46,8 +46,8 @@ class Config:
     num_envs: int = 1
     """Envs stepped side by side."""
     vectorization_mode: Literal["auto", "sync", "async", "envpool"] = "auto"
-    """auto takes a native env if there is one, or else sync: in this process. async gives each
-    env a worker process."""
+    """auto takes a native env if there is one, or else workers for an id where they pay. sync
+    stays in this process. async shares the envs among worker processes."""
     env_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     """Keywords for the env's id or function: plain data, which a checkpoint keeps."""
     action_masks: bool = True

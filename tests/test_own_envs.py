@@ -41,7 +41,7 @@ def test_every_way_of_stepping_gives_the_same_run(make, device):
         PPO(make, **settings),
         PPO(make, vectorization_mode="async", **settings),
     ]
-    assert len(multiprocessing.active_children()) == 3
+    assert len(multiprocessing.active_children()) == 1
     runs = [
         (flat_weights(agent.learn(72).policy).tolist(), agent.evaluate(4).returns.tolist())
         for agent in agents

@@ -16,6 +16,11 @@ KEY = "action_mask"
 MaskMethod = Callable[[], Any]
 
 
+def holds_envs(envs: object) -> bool:
+    """Whether `call`, `get_attr` and `set_attr` reach a Gymnasium env for each row."""
+    return isinstance(envs, SyncVectorEnv | AsyncVectorEnv) or hasattr(type(envs), "holds_envs")
+
+
 def single_method(env: gymnasium.Env[Any, Any]) -> MaskMethod | None:
     found = env.has_wrapper_attr("action_masks") and env.get_wrapper_attr("action_masks")
     return found if callable(found) else None
@@ -25,9 +30,8 @@ def vector_method(envs: Any) -> MaskMethod | None:
     """The outermost one among the vector wrappers, the vector env and its own envs."""
     while not callable(getattr(envs, "action_masks", None)):
         if envs is envs.unwrapped:
-            holds_envs = isinstance(envs, SyncVectorEnv | AsyncVectorEnv)
             # Asking a worker for an attribute that it lacks would end it.
-            if holds_envs and all(envs.call("has_wrapper_attr", "action_masks")):
+            if holds_envs(envs) and all(envs.call("has_wrapper_attr", "action_masks")):
                 return lambda: envs.call("action_masks")
             return None
         envs = envs.env

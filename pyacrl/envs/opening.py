@@ -15,13 +15,16 @@ from pyacrl import checks, extras
 from pyacrl.envs.batch import EnvBatch, Vector
 from pyacrl.envs.compiled.batch import CompiledBatch
 from pyacrl.envs.compiled.vector import CompiledVectorEnv
-from pyacrl.envs.hosted import logs, pools
+from pyacrl.envs.hosted import logs, pools, scores
+from pyacrl.envs.hosted.async_vector import AsyncBatch
 from pyacrl.envs.hosted.batch import HostedBatch
 from pyacrl.envs.hosted.local import Env, LocalBatch, held_envs
 from pyacrl.envs.hosted.tensors import TensorEnv, TensorVectorEnv
 from pyacrl.envs.hosted.vec_env import VecEnvBatch, VecEnvView, is_vec_env
 from pyacrl.envs.hosted.vector import VectorBatch
-from pyacrl.envs.hosted.workers import WorkerBatch, WorkerEnvs
+from pyacrl.envs.hosted.workers import choice
+from pyacrl.envs.hosted.workers.batch import WorkerBatch
+from pyacrl.envs.hosted.workers.vector import WorkerEnvs
 from pyacrl.envs.making import make_native
 from pyacrl.envs.native.batch import NativeBatch, copy_of
 from pyacrl.envs.native.stock import native_settings
@@ -32,7 +35,7 @@ Keywords = Mapping[str, Any]
 
 _NONE: Keywords = MappingProxyType({})
 # More than these take minutes to make. Native envs have no limit but memory.
-_MOST_ENVS, _MOST_WORKERS, _MOST_EMULATORS = 100_000, 1024, 4096
+_MOST_ENVS, _MOST_WORKERS, _MOST_EMULATORS = 100_000, choice.MOST_ENVS, 4096
 
 
 class _MadeABatch(TypeError):
@@ -43,9 +46,18 @@ class _MadeABatch(TypeError):
 
 
 def open_batch(
-    env: EnvLike, mode: str, count: int, seed: int, threads: int | None, keywords: Keywords = _NONE
+    env: EnvLike,
+    mode: str,
+    count: int,
+    seed: int,
+    threads: int | None,
+    keywords: Keywords = _NONE,
+    steps: int = 0,
 ) -> EnvBatch:
-    """A ready batch as it is; otherwise `count` new envs. `mode` is `vectorization_mode`."""
+    """A ready batch as it is; otherwise `count` new envs. `mode` is `vectorization_mode`.
+
+    `steps` is the length of a run that may take workers unasked.
+    """
     envs = ready(env)
     if keywords and (envs is not None or isinstance(env, gymnasium.Env)):
         raise ValueError("env_kwargs are for an id or a function, and this env is made already")
@@ -80,11 +92,10 @@ def open_batch(
     batch: EnvBatch
     held, other_logs = held_envs(make), logs.open_logs()
     try:
-        batch = (
-            WorkerBatch(WorkerEnvs(make, count, seed))
-            if mode == "async"
-            else LocalBatch(make, count)
-        )
+        if mode == "async":
+            return choice.in_workers(make, None, count, seed, threads)
+        is_id, steps = isinstance(env, str), steps if mode == "auto" else 0
+        batch = choice.where_it_pays(make, is_id, count, seed, threads, steps)
     except _MadeABatch as made:
         if mode != "auto":
             made.args[1].close()
@@ -167,7 +178,11 @@ def _batch_of(envs: Vector) -> EnvBatch:
     if type(envs) is CompiledVectorEnv and envs.render_mode != "human":
         return CompiledBatch(envs)
     if isinstance(envs.unwrapped, AsyncVectorEnv):
+        return AsyncBatch(envs)
+    if isinstance(envs, WorkerEnvs):
         return WorkerBatch(envs)
+    if isinstance(envs.unwrapped, WorkerEnvs):
+        return VectorBatch(envs, scores.in_users_workers(envs.unwrapped))
     if type(envs.unwrapped).__name__ == "AtariVectorEnv":
         return pools.AtariBatch(envs)
     return pools.PoolBatch(envs) if pools.is_pool(envs) else VectorBatch(envs)

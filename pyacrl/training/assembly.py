@@ -89,8 +89,9 @@ def assemble(
     if not is_native(env, config.vectorization_mode, config.env_kwargs):  # they take long to make
         what = f"a rollout of {config.n_steps:,} steps x {count:,} envs"
         HOST.require_memory(_LEAST_SAMPLE * config.n_steps * count, what)
+    steps = config.total_steps // ranks.size if kind is Trainer else 0  # A3C shares out the cores
     batch = open_batch(
-        env, config.vectorization_mode, count, seed, config.threads, config.env_kwargs
+        env, config.vectorization_mode, count, seed, config.threads, config.env_kwargs, steps
     )
     undo.callback(batch.close)
     if batch.num_envs != count:  # a function has made a batch of its own size

@@ -16,7 +16,7 @@ from pyacrl import checks
 from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, HOST, to_numpy
 from pyacrl.config import Config
 from pyacrl.envs.batch import EnvBatch
-from pyacrl.envs.hosted.reporter import seed_global_streams
+from pyacrl.envs.hosted.streams import seed_global_streams
 from pyacrl.envs.native.batch import NativeBatch
 from pyacrl.envs.opening import EnvLike, is_native, open_batch
 from pyacrl.training.inference import Player, Random, require_sound

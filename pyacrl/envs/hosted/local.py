@@ -74,7 +74,8 @@ class LocalBatch(HostedBatch):
 
     envs: LocalEnvs
 
-    def __init__(self, make: Callable[[], Env], count: int) -> None:
+    def __init__(self, make: Callable[[], Env], count: int, first: int = 0) -> None:
+        """`first` is the number of its first env, if it is a part of a larger batch."""
         self._other_logs, borrowed, made = logs.open_logs(), held_envs(make), list[Env]()
         for i in range(count):
             if i == 1:  # the first may load what they all share
@@ -92,9 +93,14 @@ class LocalBatch(HostedBatch):
         super().__init__(envs, name, made[0], taps if taps.is_needed else None)
         layout = self.observation_layout
         self._members = [(i, env, masks.single_method(env)) for i, env in enumerate(made)]
-        self.observations, self._finals = np.zeros((2, count, *layout.shape), layout.dtype)
+        self.observations, self.finals = np.zeros((2, count, *layout.shape), layout.dtype)
         self._plain = None if layout.parts else (layout.shape, layout.dtype)
-        self._decode, self._index = ActionDecoder(self.action_space), 0
+        self._decode, self._first, self._index = ActionDecoder(self.action_space), first, 0
+
+    @property
+    def current(self) -> int:
+        """The env that is stepping, or was last."""
+        return self._first + self._index
 
     def probe(self, seed: int) -> None:
         super().probe(seed)
@@ -149,7 +155,7 @@ class LocalBatch(HostedBatch):
                 reward = HOST.convert(reward, rewards.dtype, (), "the reward").item()
             rewards[i], terminated[i], truncated[i] = reward, bool(ends), bool(is_cut)
             if is_cut:
-                finals = self._finals
+                finals = self.finals
                 finals[i] = self.observation_layout.stored(observation, ())
             if ends or is_cut:
                 observation, info = env.reset()
@@ -175,7 +181,7 @@ class LocalBatch(HostedBatch):
             raise ValueError(NO_MASK)
         self.masks[i] = mask = masks.as_bools(mask, self.action_layout, ())
         if masks.allow_nothing(mask, self.action_layout):
-            raise ValueError(f"the action mask of env {i} allows no action")
+            raise ValueError(f"the action mask of env {self.current} allows no action")
 
     def _fail(self, error: BaseException) -> None:
-        error.add_note(f"while stepping env {self._index} of {self.name}")
+        error.add_note(f"while stepping env {self.current} of {self.name}")

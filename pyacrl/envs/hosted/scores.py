@@ -17,7 +17,6 @@ from pyacrl.arrays import Array, to_numpy
 # By name, since Gymnasium, Stable-Baselines3 and CleanRL each have their own.
 _RECORDERS = frozenset({"RecordEpisodeStatistics", "Monitor"})
 _AIDS = frozenset({"NormalizeReward", "ClipReward", "ClipRewardEnv", "EpisodicLifeEnv"})
-KEY = "own_score"  # in the infos of our workers
 
 
 class Step(NamedTuple):
@@ -169,10 +168,6 @@ class FromInfos:
         pass
 
     detach = restart = attach
-
-    def take(self, step: Step) -> tuple[Array, Array]:
-        paid, is_over = step.info[KEY].T
-        return paid, is_over > 0
 
 
 def in_users_workers(envs: Any) -> Scorer | None:

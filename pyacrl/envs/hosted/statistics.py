@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from pyacrl.arrays import to_numpy
 from pyacrl.envs.batch import Vector
 from pyacrl.envs.hosted.scores import layers
+from pyacrl.envs.masks import holds_envs
 
 NAMES = ("obs_rms", "return_rms")  # of NormalizeObservation and NormalizeReward
 _WHOLE_GAMES = {"terminal_on_life_loss": False}  # of AtariPreprocessing
@@ -74,12 +74,12 @@ def _holders(envs: Vector, name: str) -> list[Vector]:
 
 def find(envs: Vector, name: str) -> Sequence[Any]:
     """That attribute of each vector wrapper that has it, or else of each env."""
-    base = envs.unwrapped
+    base: Any = envs.unwrapped
     if holders := _holders(envs, name):
         return [getattr(layer, name) for layer in holders]
-    if not isinstance(base, SyncVectorEnv | AsyncVectorEnv) or not _can_answer(base):
+    if not holds_envs(base) or not _can_answer(base):
         return ()
-    return base.get_attr(name) if all(base.call("has_wrapper_attr", name)) else ()
+    return (*base.get_attr(name),) if all(base.call("has_wrapper_attr", name)) else ()
 
 
 def _put(envs: Vector, name: str, values: Sequence[Any]) -> None:

@@ -1,0 +1,1 @@
+"""Our worker processes, each of which steps some of the envs through shared memory."""

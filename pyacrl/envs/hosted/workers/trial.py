@@ -1,0 +1,113 @@
+"""Measures what an env's step costs, on a spare env."""
+
+import contextlib
+import functools
+import resource
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pyacrl.arrays import BOOL, FLOAT64, HOST, Array
+from pyacrl.envs.hosted.local import Env, LocalBatch
+from pyacrl.envs.hosted.streams import global_streams
+from pyacrl.envs.hosted.workers.processes import Processes, send
+
+STEPS = 48
+_SECONDS = 0.1  # after which no more steps are begun
+_LONGEST = 3.0  # seconds of stepping, after which a trial is given up
+
+
+class Cost(NamedTuple):
+    seconds: float  # of one env's usual step
+    waits: bool  # it spends much of its time asleep, or on a socket
+    draws_globally: bool = False
+
+
+class Stopwatch:
+    """For steps on one thread. Other work on a busy machine does not count."""
+
+    def __init__(self) -> None:
+        self.laps: list[float] = []
+        self._busy = self._asleep = 0.0
+
+    def time(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        sleeps, queued = _sleeps(), _queued()
+        start, used = time.perf_counter(), time.thread_time()
+        result = step(*arguments)
+        busy, elapsed = time.thread_time() - used, time.perf_counter() - start
+        asleep = max(elapsed - busy - (_queued() - queued), 0) if _sleeps() > sleeps else 0
+        self._busy, self._asleep = self._busy + busy, self._asleep + asleep
+        self.laps.append(busy + asleep)
+        return result
+
+    def cost(self, num_envs: int) -> Cost:
+        return Cost(statistics.median(self.laps) / num_envs, self._asleep > self._busy / 4)
+
+
+def measure(make: Callable[[], Env], seed: int) -> Cost | None:
+    """In a process of its own, so that this one stays as it was.
+
+    None if the env fails there, which also shows up one that cannot live in a fork.
+    """
+    trial = Processes()
+    try:
+        trial.start("a spare env", functools.partial(_report, make, seed))
+        trial.wait(trial.pipes[0].poll)
+        is_made = trial.receive(0)
+        cost: Cost | None = trial.receive(0) if is_made and trial.pipes[0].poll(_LONGEST) else None
+    except (RuntimeError, OSError):
+        return None
+    finally:
+        trial.stop()
+    return cost
+
+
+def _report(make: Callable[[], Env], seed: int, pipe: Any) -> None:
+    with contextlib.ExitStack() as undo:
+        try:
+            streams, batch = global_streams(), LocalBatch(make, 1).owned()
+            undo.callback(batch.close)
+            send(pipe, True)
+            if batch.envs.render_mode == "human" or batch.identity & batch.envs.borrowed:
+                send(pipe, None)  # it draws on the screen, or exists only once
+            else:
+                send(pipe, _play(batch, seed)._replace(draws_globally=global_streams() != streams))
+        except Exception:  # training will report it, in its own words
+            send(pipe, None)
+        pipe.poll(None)
+
+
+def _play(batch: LocalBatch, seed: int) -> Cost:
+    batch.probe(seed)
+    if batch.gives_masks:
+        batch.prepare(HOST, True)
+        batch.reset(seed)
+    watch, random = Stopwatch(), np.random.default_rng(seed)
+    rows, deadline = [np.zeros(1, x) for x in (FLOAT64, BOOL, BOOL)], time.monotonic() + _SECONDS
+    while not watch.laps or (len(watch.laps) < STEPS and time.monotonic() < deadline):
+        watch.time(batch.step, _any_action(batch, random), *rows)
+    return watch.cost(1)
+
+
+def _any_action(batch: LocalBatch, random: np.random.Generator) -> Array:
+    layout = batch.action_layout
+    if not layout.choices:
+        return random.normal(size=(1, *layout.shape)).astype(layout.dtype)
+    liking = (1 + random.random(layout.choices)) * (1 if batch.masks is None else batch.masks[0])
+    parts = np.split(liking, np.cumsum(layout.components[:-1], dtype=int))
+    return np.array([each.argmax() for each in parts], layout.dtype).reshape(1, *layout.shape)
+
+
+def _sleeps() -> int:
+    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_nvcsw
+
+
+def _queued() -> float:
+    """Seconds for which this thread has waited for a core."""
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+    return 0.0

@@ -1,0 +1,217 @@
+"""The vector env whose envs are in our workers."""
+
+import contextlib
+import functools
+import itertools
+import multiprocessing.connection
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.reduction import send_handle
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
+
+from pyacrl import machine
+from pyacrl.envs.hosted.edits import Edits, GuardsAttributes
+from pyacrl.envs.hosted.local import Env
+from pyacrl.envs.hosted.workers.member import Description, Failure, name_span, serve
+from pyacrl.envs.hosted.workers.processes import Processes, encode, send, start_method
+from pyacrl.envs.hosted.workers.rows import MESSAGE, Rows, nameless_file
+from pyacrl.envs.hosted.workers.signals import Bell, Countdown
+from pyacrl.spaces import action_layout, observation_layout
+
+
+class WorkerEnvs(GuardsAttributes, VectorEnv[Any, Any, Any]):
+    """Gymnasium's methods go through pipes. Training goes by `advance` and the shared `rows`."""
+
+    holds_envs = True
+    rows: Rows
+
+    def __init__(
+        self, make: Callable[[], Env], count: int, seed: int, workers: int, mode: AutoresetMode
+    ) -> None:
+        self._make, self.num_envs, self.autoreset_mode = make, count, mode
+        bounds = [count * i // workers for i in range(workers + 1)]
+        self._spans = [*itertools.starmap(range, itertools.pairwise(bounds))]
+        self._talking = threading.RLock()  # A3C's callbacks may ask too
+        self._orders: list[Any] = []
+        self.edits: list[Edits] = []  # of each env
+        self.moves = 0  # goes up whenever the envs may have moved
+        self.revive: Callable[[], Any] = lambda: None  # gives what restarts stopped workers
+        self.start(seed)
+        self.is_built = True
+
+    @property
+    def processes(self) -> list[Any]:
+        return self._workers.members
+
+    @property
+    def is_stopped(self) -> bool:
+        return not self._workers.stop.still_active()
+
+    @property
+    def envs(self) -> Any:
+        raise AttributeError(
+            "the envs are in worker processes: use call, get_attr and set_attr, "
+            "or keep them in this process with vectorization_mode='sync'"
+        )
+
+    def start(self, seed: int) -> None:
+        context, count = multiprocessing.get_context(start_method()), len(self._spans)
+        spare_cores = machine.thread_count(None) - count
+        self._bells = [Bell(context, spare_cores >= 0) for _ in self._spans]
+        self._countdown = Countdown(context, count, spare_cores > 0)
+        self._orders = []
+        self._workers = workers = Processes(functools.partial(_ring, self._orders, self._bells))
+        with self._stopping_on_failure(), nameless_file() as file:
+            for span, bell in zip(self._spans, self._bells, strict=True):
+                parts = self._make, span, self.num_envs, seed, self.autoreset_mode
+                work = functools.partial(serve, *parts)
+                workers.start(name_span(span), work, bell, self._countdown)
+            self._describe(workers.gather(_raise_failure))
+            layouts = (
+                observation_layout(self.single_observation_space),
+                action_layout(self.single_action_space),
+            )
+            self.rows = Rows(file.fileno(), self.num_envs, *layouts)
+            self._orders.append(self.rows.order)
+            for pipe, process in zip(workers.pipes, workers.members, strict=True):
+                send(pipe, "rows")
+                send_handle(pipe, file.fileno(), process.pid)
+            self.moves += 1
+            self.follow(self.edits)
+
+    def stop(self) -> None:
+        self._workers.stop()
+
+    def follow(self, edits: list[Edits]) -> None:
+        """Where there are more envs than edits, these go round again."""
+        if any(edits):
+            each = [edits[i % len(edits)] for i in range(self.num_envs)]
+            self._use("follow", self._split(each))
+
+    def restart(self, seed: int | None, reads_masks: bool | None) -> bool:
+        """Resets into the rows. Returns whether the envs give masks."""
+        self.moves += 1
+        return any(self._ask([("restart", seed, reads_masks)] * len(self._spans), _raise_failure))
+
+    def advance(self, reward_size: int) -> None:
+        """One step from the rows and into them."""
+        with self._talking:
+            order, done, workers = self.rows.order, self._countdown.bell, self._workers
+            order[0] = reward_size
+            self._countdown.start()
+            for bell in self._bells:
+                bell.ring()
+            workers.wait(done.wait)
+            vars(self)["moves"] += 1  # past the guard, which costs a microsecond
+            if order[0] == MESSAGE:
+                first = multiprocessing.connection.wait(workers.pipes)[0]
+                _raise_failure(workers.receive(workers.pipes.index(first)))
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        if not isinstance(seed, list | tuple):
+            seed = [None if seed is None else seed + i for i in range(self.num_envs)]
+        return self._play("reset", [(*each, options) for each in self._split(seed)])
+
+    def step(self, actions: Any) -> Any:
+        return self._play("step", self._split(actions))
+
+    def render(self) -> Any:
+        return self.call("render")
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        return self._use("call", [(name, args, kwargs)] * len(self._spans))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        self._use("set_attr", [(name, *each) for each in self._split(values)])
+
+    np_random = property(lambda self: self.get_attr("np_random"))
+    np_random_seed = property(lambda self: self.get_attr("np_random_seed"))
+
+    def close_extras(self, **_: Any) -> None:
+        try:
+            if not self.is_stopped and all(each.is_alive() for each in self.processes):
+                self._ask([("close",)] * len(self._spans), _raise_failure)  # however long it takes
+        finally:
+            self.stop()
+
+    def _describe(self, found: list[Description]) -> None:
+        first = found[0]
+        if any(each.spaces != first.spaces for each in found):
+            raise ValueError(f"the envs of {first.name} do not all have the same spaces")
+        if len({each.has_scores for each in found}) > 1:
+            raise ValueError(f"only some envs of {first.name} have wrappers that hide their score")
+        self.description, self.render_mode = first, first.render_mode
+        self.metadata = first.metadata | {"autoreset_mode": self.autoreset_mode}
+        self.single_observation_space, self.single_action_space = first.spaces
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+
+    def _split(self, values: Any) -> list[tuple[Any]]:
+        if len(values) != self.num_envs:
+            raise ValueError(f"{self.num_envs} envs need a value each, not {len(values)}")
+        return [(values[span.start : span.stop],) for span in self._spans]
+
+    def _play(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
+        self.moves += 1
+        observations, *columns, infos = zip(*self._use(method, arguments), strict=True)
+        space, info = self.single_observation_space, dict[str, Any]()
+        for i, each in enumerate(infos):
+            info = self._add_info(info, each, i)
+        empty: Any = create_empty_array(space, self.num_envs)
+        return concatenate(space, observations, empty), *map(np.array, columns), info
+
+    def _use(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
+        """For the user's code. An error of the envs' own leaves the workers as they are."""
+        with self._talking:
+            answers = self._ask([("use", method, *each) for each in arguments], lambda _: None)
+            for answer in answers:
+                if isinstance(answer, Failure):
+                    raise answer.error(as_it_was=True)
+            results, edits, moves = zip(*answers, strict=True)
+            self.edits = [*itertools.chain(*edits)]
+            self.moves += any(moves)
+        return tuple(itertools.chain(*filter(None, results)))
+
+    def _ask(self, requests: Sequence[tuple[Any, ...]], check: Callable[[Any], None]) -> list[Any]:
+        messages = [*map(encode, requests)]
+        with self._talking:
+            if self.is_stopped and (restart := self.revive()):
+                restart()
+            if self.is_stopped:
+                raise RuntimeError("the envs are closed")
+            with self._stopping_on_failure():
+                _ring(self._orders, self._bells)
+                for pipe, message in zip(self._workers.pipes, messages, strict=True):
+                    with contextlib.suppress(ConnectionError):  # `gather` tells how it died
+                        pipe.send_bytes(message)
+                return self._workers.gather(check)
+
+    @contextlib.contextmanager
+    def _stopping_on_failure(self) -> Iterator[None]:
+        """Answers that are still to come would be taken for those to the next request."""
+        try:
+            yield
+        except BaseException:
+            self.stop()
+            raise
+
+
+def _ring(orders: list[Any], bells: list[Bell]) -> None:
+    """Sends the workers to their pipes. Until there are rows, they are there already."""
+    for order in orders:
+        order[0] = MESSAGE
+    for bell in bells:
+        bell.ring()
+
+
+def _raise_failure(answer: object) -> None:
+    if isinstance(answer, Failure):
+        raise answer.error(as_it_was=False)
