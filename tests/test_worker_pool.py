@@ -254,6 +254,26 @@ def test_a_slow_env_is_waited_for_with_a_word(how, breaking, caplog):
     assert "Ctrl-C ends the workers" in caplog.text
 
 
+def test_a_worker_weighs_the_whole_batch(monkeypatch):
+    made = []
+    monkeypatch.setattr(machine, "resident_memory", lambda: len(made) * 2**30)
+    monkeypatch.setattr(machine, "host_memory", lambda: 100 * 2**30)
+    monkeypatch.setattr(trial, "measure", lambda *_: trial.Cost(1e-3, False))
+    with pytest.raises(MemoryError, match="a batch of 160 envs"):
+        A2C(lambda: made.append(0) or CountingEnv(), num_envs=160, vectorization_mode="async")
+
+
+@pytest.mark.parametrize("wrap", [lambda envs: envs, gymnasium.vector.VectorWrapper])
+def test_another_agent_may_take_the_envs(wrap):
+    def make():
+        return wrappers.NormalizeReward(CountingEnv())
+
+    agent = A2C(make, num_envs=2, vectorization_mode="async", threads=1, **SMALL).learn(1)
+    assert A2C(wrap(agent.envs), **SMALL).learn(1).metrics.episode_return == pytest.approx(6)
+    assert agent.learn(1).buffer.observations[0].tolist() == [[0], [0]]
+    agent.close()
+
+
 def test_workers_close_their_envs_when_the_agent_is_dropped(tmp_path):
     class Marks(CountingEnv):
         def close(self):

@@ -74,15 +74,16 @@ class LocalBatch(HostedBatch):
 
     envs: LocalEnvs
 
-    def __init__(self, make: Callable[[], Env], count: int, first: int = 0) -> None:
-        """`first` is the number of its first env, if it is a part of a larger batch."""
+    def __init__(self, make: Callable[[], Env], count: int, first: int = 0, whole: int = 0) -> None:
+        """It may be a part of a batch of `whole` envs, from number `first` on."""
         self._other_logs, borrowed, made = logs.open_logs(), held_envs(make), list[Env]()
         for i in range(count):
             if i == 1:  # the first may load what they all share
                 before = machine.resident_memory()
             elif i == _WEIGHED:
                 each = (machine.resident_memory() - before) // (i - 1)
-                HOST.require_memory(each * count, f"a batch of {count:,} envs")
+                total = whole or count
+                HOST.require_memory(each * total, f"a batch of {total:,} envs")
             made.append(make())
             if i and made[i].unwrapped is made[0].unwrapped:
                 break

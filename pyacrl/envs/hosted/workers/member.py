@@ -59,7 +59,7 @@ class Member:
     """The caller asks for its public methods by name."""
 
     def __init__(
-        self, make: Callable[[], Env], span: range, seed: int, mode: AutoresetMode
+        self, make: Callable[[], Env], span: range, count: int, seed: int, mode: AutoresetMode
     ) -> None:
         seeds = iter(span)
 
@@ -67,7 +67,7 @@ class Member:
             seed_global_streams(seed + next(seeds))
             return make()
 
-        self.batch = LocalBatch(make_seeded, len(span), span.start)
+        self.batch = LocalBatch(make_seeded, len(span), span.start, count)
         self._own, self._envs = slice(span.start, span.stop), self.batch.envs
         self._envs.autoreset_mode = mode
 
@@ -159,7 +159,7 @@ def serve(
 ) -> None:
     """After a failure it stays until it is dismissed, so that none is taken for a death."""
     try:
-        member = Member(make, span, seed, mode)
+        member = Member(make, span, count, seed, mode)
         send(pipe, member.describe())
     except Exception as error:
         send(pipe, Failure.of(error, name_span(span)))
