@@ -118,7 +118,7 @@ class Slow(CountingEnv):
             pass
         time.sleep(2e-3) if self.how == "sleeps" else None
         observation, _, *rest = super().step(action)
-        return observation.copy(), self.np_random.random(), *rest
+        return observation.copy(), self.np_random.random() + action[0], *rest
 
 
 def registered(monkeypatch, kind=Slow, **keywords):
@@ -135,6 +135,16 @@ def test_envs_that_wait_or_exist_once_get_a_process_each():
         agent = A2C(make, num_envs=3, vectorization_mode="async", threads=1, **SMALL)
         assert workers() == 3
         agent.close()
+
+
+def test_one_wait_does_not_make_an_env_one_that_waits():
+    class Loads(Slow):
+        def step(self, action):
+            time.sleep(0.02) if not self.actions else None
+            return super().step(action)
+
+    agent = A2C(Loads, num_envs=3, vectorization_mode="async", threads=1, **SMALL)
+    assert len(agent.envs.processes) == 1
 
 
 def test_a_slow_id_takes_workers_and_trains_as_without(monkeypatch):

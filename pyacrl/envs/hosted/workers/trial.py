@@ -32,7 +32,7 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.laps: list[float] = []
-        self._busy = self._asleep = 0.0
+        self._asleep: list[float] = []
 
     def time(self, step: Callable[..., Any], *arguments: Any) -> Any:
         sleeps, queued = _sleeps(), _queued()
@@ -40,12 +40,15 @@ class Stopwatch:
         result = step(*arguments)
         busy, elapsed = time.thread_time() - used, time.perf_counter() - start
         asleep = max(elapsed - busy - (_queued() - queued), 0) if _sleeps() > sleeps else 0
-        self._busy, self._asleep = self._busy + busy, self._asleep + asleep
+        self._asleep.append(asleep)
         self.laps.append(busy + asleep)
         return result
 
     def cost(self, num_envs: int) -> Cost:
-        return Cost(statistics.median(self.laps) / num_envs, self._asleep > self._busy / 4)
+        busy, asleep = sum(self.laps) - sum(self._asleep), sum(self._asleep)
+        if len(self.laps) > 1:  # one wait, as for a file that is read once, shows no habit
+            asleep -= max(self._asleep)
+        return Cost(statistics.median(self.laps) / num_envs, asleep > busy / 4)
 
 
 def measure(make: Callable[[], Env], seed: int) -> Cost | None:
