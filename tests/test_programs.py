@@ -16,7 +16,9 @@ from walker import Walker, WalkerProgram, make_walker
 
 import pyacrl
 from pyacrl import native
+from pyacrl.arrays import HOST
 from pyacrl.envs.compiled.vector import CompiledVectorEnv
+from pyacrl.rollout.relay import Relay
 
 SMALL = {"n_steps": 16, "seed": 0, "device": "cpu"}
 
@@ -164,11 +166,27 @@ def test_a_few_slow_envs_use_every_thread_and_give_the_same_bits(program):
 
 def test_a_buffer_elsewhere_is_fed_the_same_rollout(program):
     near, far = (pyacrl.A2C(CompiledVectorEnv(program(6)), **SMALL) for _ in range(2))
-    far.trainer.collector._is_near = far.trainer.collector.is_native = False  # as with a card
+    vars(far.trainer.collector).update(_relay=Relay(HOST, far.buffer), is_native=False)
     far.buffer._mask_table = {}
     far.buffer._bind(far.buffer._arrays)
     for agent in (near, far):
         agent.trainer.collector.begin()
-        agent.trainer.collector.collect(lambda work: work())
+        agent.trainer.collector.collect(agent.trainer.learner.graphs)
     for field in ("observations", "actions", "action_masks", "rewards", "truncated"):
         assert_same(getattr(far.buffer, field), getattr(near.buffer, field))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("engine", ["fused", "torch"])
+def test_it_feeds_a_card_and_resumes_there(program, engine, tmp_path):
+    def make():
+        return CompiledVectorEnv(program(6))
+
+    settings = SMALL | {"device": "cuda", "engine": engine}
+    whole, halted = (pyacrl.A2C(make(), **settings).learn(96) for _ in range(2))
+    on_host = pyacrl.A2C(make(), **SMALL).learn(96)
+    for field in ("observations", "actions", "action_masks", "rewards", "truncated"):
+        assert_same(getattr(whole.buffer, field).cpu().numpy(), getattr(on_host.buffer, field))
+    halted.save(tmp_path / "agent")
+    resumed = pyacrl.load(tmp_path / "agent", make(), device="cuda")
+    assert torch.equal(weights(resumed.learn(480)), weights(whole.learn(480)))

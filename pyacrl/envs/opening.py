@@ -94,7 +94,7 @@ def open_batch(
     try:
         if mode == "async":
             return choice.in_workers(make, None, count, seed, threads)
-        is_id, steps = isinstance(env, str), steps if mode == "auto" else 0
+        is_id, steps = isinstance(_named(env), str), steps if mode == "auto" else 0
         batch = choice.where_it_pays(make, is_id, count, seed, threads, steps)
     except _MadeABatch as made:
         if mode != "auto":

@@ -109,7 +109,7 @@ class Collector:
         """`episodes` is None where the envs' state is out of reach, or they have not started."""
         self._notice_moves()
         episodes = None
-        if self.is_native and self._seed is None:
+        if self.batch.core is not None and self._seed is None:
             rollout = _copies({"observations": self.batch.observations} | self._carried)
             envs = self.batch.state_dict()
             episodes = {"is_in_step": self._is_in_step, "envs": envs, "rollout": rollout}

@@ -131,7 +131,7 @@ class Trainer:
         own = {"keys": keys, "episodes": state["episodes"] if ranks.size == 1 else None}
         if len(state.get("ranks") or ()) == ranks.size:
             own = dict(state["ranks"][ranks.rank])
-        if not (is_same_run and is_same_task and self.collector.is_native):
+        if not (is_same_run and is_same_task and self.batch.core is not None):
             own["episodes"] = None
         if is_same_run:
             self.collector.load_state_dict(own)
