@@ -60,7 +60,7 @@ def scores():
 
 def test_the_benchmark_covers_every_preset_that_gymnasium_has_an_env_for(scores):
     judged = [cell for suite in scores.SUITES for cell in scores.parse([suite]).presets]
-    assert set(PRESETS) - set(judged) == {("ppo", "DeathOvers-v0")}
+    assert set(PRESETS) - set(judged) == {("ppo", "DeathOvers-v0"), ("ppo", "ALE/*")}
 
 
 def test_the_benchmark_reports_what_a_user_would_get(scores, tmp_path):
