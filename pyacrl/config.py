@@ -45,9 +45,9 @@ class Config:
     """The run's budget of env steps. Schedules run over it, and learn() trains up to it."""
     num_envs: int = 1
     """Envs stepped side by side."""
-    vectorization_mode: Literal["auto", "sync", "async", "envpool"] = "auto"
+    vectorization_mode: Literal["auto", "sync", "async", "envpool", "jit"] = "auto"
     """auto takes a native env if there is one, or else workers for an id where they pay. sync
-    stays in this process. async shares the envs among worker processes."""
+    stays in this process. async shares the envs among worker processes. jit compiles them."""
     env_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     """Keywords for the env's id or function: plain data, which a checkpoint keeps."""
     action_masks: bool = True

@@ -11,7 +11,7 @@ from inventory import CAPACITY, MOST_ORDERED, PRODUCTS, WEEKS, Inventory
 class InventoryBatch(VectorEnv):
     """Every episode lasts as long, so all envs start again together."""
 
-    metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
+    metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
 
     def __init__(self, num_envs: int, **keywords: Any) -> None:
         one = Inventory(**keywords)

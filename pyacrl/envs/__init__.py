@@ -1,27 +1,45 @@
 """Batches of native environments."""
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, overload
 
 from pyacrl.envs.compiled.vector import CompiledVectorEnv
 from pyacrl.envs.making import make_native
 from pyacrl.envs.native import registration, single, vector
 from pyacrl.envs.native.catalog import native_envs
 from pyacrl.envs.native.vector import NativeVectorEnv
+from pyacrl.envs.opening import compile_envs
 from pyacrl.envs.tables import death_overs, table
 from pyacrl.envs.tables.table import Table
 
 __all__ = ["NativeVectorEnv", "Table", "death_overs", "make_vec", "native_envs"]
 
 
+@overload
 def make_vec(
-    env_id: str | Table, num_envs: int = 1, **settings: Any
-) -> NativeVectorEnv | CompiledVectorEnv:
+    env_id: str | Callable[..., Any],
+    num_envs: int = 1,
+    *,
+    vectorization_mode: Literal["jit"],
+    **settings: Any,
+) -> CompiledVectorEnv: ...
+@overload
+def make_vec(env_id: str | Table, num_envs: int = 1, **settings: Any) -> NativeVectorEnv: ...
+def make_vec(env_id: Any, num_envs: int = 1, **settings: Any) -> Any:
     """`num_envs` copies of a native env or of a `Table`, as a `gymnasium.vector.VectorEnv`.
 
     Takes `autoreset_mode`, `max_episode_steps`, `device`, `threads`, `render_mode` and the env's
     own keywords. A seed gives the episodes that Gymnasium's `SyncVectorEnv` would.
+    With `vectorization_mode="jit"`, it compiles the Python env of any id or function instead.
     """
+    if (mode := settings.pop("vectorization_mode", "auto")) == "jit":
+        return compile_envs(env_id, num_envs, **settings)
+    if mode != "auto" or callable(env_id):
+        raise ValueError(
+            "make_vec makes a native env from its id, or compiles a Python one with "
+            "vectorization_mode='jit'. gymnasium.make_vec has the other modes"
+        )
     return make_native(env_id, num_envs, **settings)
 
 

@@ -83,6 +83,8 @@ def open_batch(
         if env.removeprefix("ale_py:") not in gymnasium.registry:
             raise _unknown(env)
         return pools.open_atari(env, count, threads, **keywords)
+    if mode == "jit":
+        return _batch_of(compile_envs(env, count, threads=threads, **keywords)).owned()
     if mode == "envpool":
         return _batch_of(pools.open_pool(env, count, threads, seed, **keywords)).owned()
     if (settings := _native_settings(env, mode, keywords)) is not None:
@@ -107,6 +109,18 @@ def open_batch(
             return batch
     batch.make_copy = batch.make_copy or functools.partial(open_batch, env, mode, keywords=keywords)
     return batch.owned()
+
+
+def compile_envs(env: str | Callable[..., Env], count: int, **keywords: Any) -> CompiledVectorEnv:
+    """Keywords that are not the vector env's own go to the env."""
+    from pyacrl.envs.compiled.jit.program import JitProgram  # Numba is optional, and slow to load
+
+    if not (isinstance(env, str) or callable(env)):
+        raise TypeError(f"only an id or a function that makes an env can be compiled, not {env!r}")
+    require_makeable(env, "jit", count := checks.integer("num_envs", count))
+    names = keywords.keys() & {"autoreset_mode", "max_episode_steps", "threads"}
+    own = {name: keywords.pop(name) for name in names}
+    return CompiledVectorEnv(JitProgram(functools.partial(make_one, env, **keywords), count), **own)
 
 
 def require_makeable(env: EnvLike, mode: str, count: int, keywords: Keywords = _NONE) -> None:

@@ -1,0 +1,99 @@
+"""Finds a function's syntax tree, and makes the small trees that translation is built of."""
+
+import ast
+import inspect
+from types import FunctionType
+from typing import Any
+
+from pyacrl.envs.compiled.jit.refusal import Line, refusal
+
+
+class Known(ast.expr):
+    """An expression whose value is known before the env runs."""
+
+    def __init__(self, value: Any = None) -> None:
+        super().__init__()
+        self.value = value
+
+
+def definition(function: FunctionType, caller: Line | None) -> ast.FunctionDef:
+    """With the line numbers of its file."""
+    code = function.__code__
+    if code.co_name == "<lambda>":
+        raise refusal("a lambda does not compile: write it with def", caller)
+    try:
+        lines, first = inspect.getsourcelines(code)
+        is_indented = lines[0][0].isspace()
+        tree: Any = ast.parse("if True:\n" * is_indented + "".join(lines)).body[0]
+        tree = tree.body[0] if is_indented else tree
+    except (OSError, SyntaxError):
+        tree = None
+    if not isinstance(tree, ast.FunctionDef) or tree.name != code.co_name:
+        raise refusal(
+            f"the source of {function.__qualname__} cannot be found: define it in a file or a "
+            "notebook's cell, and start again if that file has changed",
+            caller,
+        )
+    return ast.increment_lineno(tree, first - 1 - is_indented)
+
+
+def names_in(node: ast.AST, context: type[ast.expr_context]) -> list[str]:
+    """With repeats. A comprehension's own variables count only as they are read."""
+    if isinstance(node, ast.Name):
+        return [node.id] if isinstance(node.ctx, context) else []
+    if isinstance(node, ast.comprehension) and context is ast.Store:
+        return []
+    return [name for child in ast.iter_child_nodes(node) for name in names_in(child, context)]
+
+
+def load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def assign(name: str, value: ast.expr) -> ast.Assign:
+    return ast.Assign([ast.Name(name, ast.Store())], value)
+
+
+def call(name: str, *arguments: ast.expr) -> ast.Call:
+    return ast.Call(load(name), [*arguments], [])
+
+
+def function(name: str, parameters: list[str], body: list[ast.stmt]) -> ast.FunctionDef:
+    tree: Any = ast.parse(f"def {name}({', '.join(parameters)}): pass").body[0]
+    tree.body = body or tree.body
+    made: ast.FunctionDef = tree
+    return made
+
+
+def as_loop(node: ast.ListComp | ast.GeneratorExp, reducer: Any) -> list[ast.stmt]:
+    """A function's body that gives the list, or what `any` or `all` would, stopping as they do."""
+    before, inner, after = {
+        None: ("_out_ = []", "_out_.append(_item_)", "return _out_"),
+        any: ("pass", "if _item_: return True", "return False"),
+        all: ("pass", "if not _item_: return False", "return True"),
+    }[reducer]
+    body: list[ast.stmt] = [assign("_item_", node.elt), *ast.parse(inner).body]
+    for loop in reversed(node.generators):
+        for test in reversed(loop.ifs):
+            body = [ast.If(test, body, [])]
+        body = [ast.For(loop.target, loop.iter, body, [])]
+    body = [*ast.parse(before).body, *body, *ast.parse(after).body]
+    for statement in body:
+        put_on_line(statement, node.lineno)
+    return body
+
+
+def put_on_line(node: ast.AST, number: int, keeps_own: bool = False) -> None:
+    each: Any
+    for each in ast.walk(node):
+        if not (keeps_own and hasattr(each, "lineno")):
+            each.lineno = each.end_lineno = number
+            each.col_offset = each.end_col_offset = 0
+
+
+def ends(body: list[ast.stmt]) -> bool:
+    """Whether nothing after these statements can run."""
+    last = body[-1] if body else None
+    if isinstance(last, ast.If):
+        return ends(last.body) and ends(last.orelse)
+    return isinstance(last, ast.Return | ast.Raise | ast.Break | ast.Continue)
