@@ -47,8 +47,9 @@ def play_both(ours, theirs, steps, tolerance=0):
         assert_same(found[:4], expected[:4], tolerance)
         for key in expected[4].keys() - {"action_mask", "_action_mask"}:
             # Gymnasium gives a key the dtype of its first value, so it may cut a float short.
-            kept = found[4][key].astype(expected[4][key].dtype)
-            assert_same(kept, expected[4][key], tolerance)
+            given = expected[4].get(f"_{key}", slice(None))
+            values = np.array(expected[4][key][given].tolist())
+            assert_same(found[4][key][given].astype(values.dtype), values, tolerance)
         ended += np.sum(expected[2] | expected[3])
     return ended
 

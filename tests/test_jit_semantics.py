@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import importlib
 import inspect
 import math
 import random
@@ -72,6 +73,9 @@ class Tricky(Base):
             "kept": before[-1],
             "order": order[-2],
             "rounded": round(n + 0.5),
+            "digits": round(0.285 + n, 2) + round(np.float64(0.285 + n), 2) + round(n + 0.125, 2),
+            "columns": (np.eye(3)[1:] * n).max(axis=0)[1],
+            "masked": np.eye(3)[np.eye(3) > n].sum(),
             "chained": 0.2 < rng.random() < 0.8,
             "stopped": any(rng.random() < 0.5 for _ in range(4)),
             "turn": Turn(action) == Turn.RIGHT,
@@ -119,7 +123,7 @@ class Rare(Base):
         elif case == 5:
             return cells[cells + 1][0]
         elif case == 6:
-            return cells[np.ones(40, bool)][0]
+            return cells[np.ones(2, bool)][0]
         elif case == 7:
             raise Spent(f"action {action} with {self.cells.sum()} left")
         elif case == 8:
@@ -138,6 +142,8 @@ class Rare(Base):
             cells[:2] = cells
         elif case == 15:
             return self.np_random.normal(0, -case)
+        elif case == 17:
+            cells[cells] = cells[:2]
         if case != 16:
             bonus = 1
         return self.total + bonus
@@ -156,7 +162,7 @@ def test_an_int_that_holds_a_float_only_in_a_rare_branch_is_widened():
         (3, IndexError, "out of bounds", "cells[-4]"),
         (4, IndexError, "out of bounds", "cells[cells + 1] ="),
         (5, IndexError, "out of bounds", "cells[cells + 1][0]"),
-        (6, IndexError, "", "np.ones(40"),
+        (6, IndexError, "mask", "np.ones(2"),
         (7, Spent, "^action 0 with 3 left", "raise Spent"),
         (8, AssertionError, "^too small|^$", "assert action"),
         (9, ZeroDivisionError, "zero", "1 / (case"),
@@ -166,6 +172,7 @@ def test_an_int_that_holds_a_float_only_in_a_rare_branch_is_widened():
         (13, OverflowError, "uint8", "np.uint8(250)"),
         (14, ValueError, "broadcast", "cells[:2]"),
         (15, ValueError, "out of range", "normal(0"),
+        (17, ValueError, "assign|shape", "cells[cells] ="),
         (16, UnboundLocalError, "bonus", "self.total + bonus"),
     ],
 )
@@ -201,6 +208,16 @@ def test_code_is_compiled_once_but_never_stale(monkeypatch):
     monkeypatch.setattr(Scaled, "pay", pay)
     assert rewards(compiled(Scaled)) == [4, 5, 6]
     assert rewards(first) == [0, 2, 4]
+
+
+def test_a_file_that_was_edited_since_its_import_is_refused(tmp_path, monkeypatch):
+    source = "def pay(self, action):\n    return 10 if action > 5 else 0\n"
+    (file := tmp_path / "edited_pay.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    pay = importlib.import_module("edited_pay").pay
+    file.write_text(source.replace("10", "200"))
+    with pytest.raises(CompileError, match="if that file has changed"):
+        compiled(type("Edited", (Base,), {"pay": pay}))
 
 
 def test_a_difference_from_python_is_refused(monkeypatch):

@@ -311,3 +311,48 @@ def invert(seen: Seen) -> Any:
         return lambda value: np.invert(value)
 
     return generic(flip)
+
+
+@intrinsic
+def _fused_multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+    return a(a, a, a), lambda context, builder, _, args: builder.fma(*args)
+
+
+@jitable
+def _round_as_python(number: float, digits: int) -> Any:
+    """By the exact value. NumPy rounds the product with a power of ten, which may be a tie."""
+    if not 0 <= digits <= 22:
+        raise ValueError("compiled code rounds to between 0 and 22 digits")
+    scale = 10.0**digits
+    scaled = number * scale
+    if not abs(scaled) < 2.0**52:
+        return number
+    error = _fused_multiply_add(number, scale, -scaled)
+    is_false_tie = error != 0 and scaled - np.floor(scaled) == 0.5
+    return (scaled + np.sign(error) / 2 if is_false_tie else np.rint(scaled)) / scale
+
+
+@functools.cache
+def rounding(seen: Seen) -> Any:
+    """round(number, digits)."""
+    dtypes = _dtypes(seen)
+
+    def either(number: Any, digits: Any) -> Any:
+        rounded = _round_as_python(np.float64(number), digits)
+        if abs(rounded - np.round(np.float64(number), digits)) > 0:
+            raise ValueError(
+                "Python and NumPy round this tie differently: say float(x) or np.round"
+            )
+        return rounded
+
+    def choose(number: Any, digits: Any) -> Function:
+        if not isinstance(number, types.Float):
+            reject("round(x, digits) compiles for floats: use float(x)")
+        if seen and not dtypes:
+            return lambda number, digits: _round_as_python(np.float64(number), digits)
+        if len(seen) == len(dtypes) == 1:
+            scalar = dtypes[0].type
+            return lambda number, digits: scalar(np.round(scalar(number), digits))
+        return either
+
+    return generic(choose)

@@ -45,6 +45,7 @@ _BY_TYPES: dict[str, Callable[..., Any]] = {
     "in_place": arithmetic.in_place,
     "comparison": arithmetic.comparison,
     "tuple": lambda _, seen: library.to_tuple(seen),
+    "round": lambda _, seen: arithmetic.rounding(seen),
     "negative": lambda _, seen: arithmetic.negative(seen),
     "invert": lambda _, seen: arithmetic.invert(seen),
     "result": lambda _, seen: arithmetic.result(seen),
@@ -56,6 +57,7 @@ _FIXED = {
     "position": library.position,
     "contains": library.contains,
     "within": library.within,
+    "fetch": elementwise.fetch,
     "store": elementwise.store,
     "evened": library.evened,
     "numeric": library.numeric,
@@ -166,11 +168,13 @@ def _explained(unit: Unit, error: Exception) -> CompileError:
     """Numba's trace names the innermost function first."""
     trace = re.sub(r"\x1b\[[\d;]*m", "", str(error))
     places = [unit.lines[int(number)] for number in _PLACE.findall(trace)]
-    line = places[0] if places else unit.lines[1]
+    line = places[0] if places else None
     if ours := REASON.search(trace):
         return refusal(ours[1], line)
     complaints = [each for each in _COMPLAINT.findall(trace) if "_translated_" not in each]
-    complaint = complaints[0] if complaints else trace.strip().partition("\n")[0]
+    rest = [each for each in trace.splitlines() if each.strip() and "Failed in" not in each]
+    complaint = [*complaints, *rest, type(error).__name__][0]
+    complaint = re.sub(r"Function\(<.*?function '?([\w.]+).*?>\)", r"\1 for these types", complaint)
     if "unify" in complaint:
         advice = "give the variable, or what is returned, one dtype and shape on every path"
     else:

@@ -10,7 +10,9 @@ from pyacrl.envs.compiled.jit.toolkit import (
     generic,
     intrinsic,
     is_array,
+    is_number,
     jitable,
+    reject,
     types,
 )
 
@@ -121,6 +123,36 @@ def _apart(a: Any, b: Any) -> Function:
 _overwrite = jitable(updating(jitable(lambda old, new: new)))
 
 
+def _is_mask(array: Any, index: Any) -> bool:
+    return is_array(array) and is_array(index) and index.dtype == types.boolean
+
+
+@jitable
+def _require_fit(array: Any, mask: Any) -> None:
+    for axis in range(mask.ndim):
+        if mask.shape[axis] != array.shape[axis]:
+            raise IndexError("the mask does not have the shape of the array")
+
+
+@generic
+def fetch(array: Any, index: Any) -> Function:
+    """`array[index]`. Numba checks no mask's length, and takes masks of one dimension alone."""
+
+    def by_rows(array: Any, index: Any) -> Any:
+        _require_fit(array, index)
+        return array[index]
+
+    def by_elements(array: Any, index: Any) -> Any:
+        _require_fit(array, index)
+        return array.ravel()[index.ravel()]
+
+    if not _is_mask(array, index):
+        return lambda array, index: array[index]
+    if index.ndim not in (1, array.ndim):
+        reject("a mask must have one dimension, or as many as the array")
+    return by_rows if index.ndim == 1 else by_elements
+
+
 @generic
 def store(array: Any, index: Any, value: Any) -> Function:
     """`array[index] = value`."""
@@ -134,6 +166,23 @@ def store(array: Any, index: Any, value: Any) -> Function:
     def by_arrays(array: Any, index: Any, value: Any) -> None:
         array[index] = _apart(array, value)
 
+    def filled(array: Any, index: Any, value: Any) -> None:
+        _require_fit(array, index)
+        flags = _apart(array, index)
+        for each in np.ndindex(array.shape):
+            if flags[each]:
+                array[each] = value
+
+    def by_mask(array: Any, index: Any, value: Any) -> None:
+        _require_fit(array, index)
+        array[index] = _apart(array, value)
+
+    if _is_mask(array, index):
+        if index.ndim == array.ndim and is_number(value):
+            return filled
+        if index.ndim > 1:
+            reject("through a mask of several dimensions, only a number can be set: use np.where")
+        return by_mask
     parts = index if isinstance(index, types.BaseTuple) else (index,)
     if not (is_array(array) and is_array(value)):
         return directly

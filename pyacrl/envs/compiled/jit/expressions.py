@@ -23,6 +23,7 @@ from pyacrl.envs.compiled.jit.unit import ENV, SEED
 Keywords = dict[str, ast.expr]
 
 _SIGNS: dict[str, Any] = {"USub": operator.neg, "UAdd": operator.pos, "Invert": operator.invert}
+_VIEWING = ("evened", "fetch")
 _PURE = (len, int, float, bool, abs, min, max, isinstance, np.iinfo, np.finfo)
 _DROPPED = (warnings.warn, gymnasium.logger.warn)
 _SPACES = (gymnasium.spaces.Discrete, gymnasium.spaces.MultiDiscrete, gymnasium.spaces.Box)
@@ -32,6 +33,7 @@ _INSTEAD = {
     "Set": "use a tuple, or an array of flags",
     "SetComp": "use an array of flags",
     "DictComp": "write the dict's keys out",
+    "NamedExpr": "assign in a statement of its own",
     "Starred": "write the elements out",
     "GeneratorExp": "use a list comprehension",
 }
@@ -79,9 +81,6 @@ class Expressions(ast.NodeVisitor):
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return self.scope.name(node.id)
-
-    def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
-        return ast.NamedExpr(ast.Name(node.target.id, ast.Store()), self.value(node.value))
 
     def visit_Tuple(self, node: ast.Tuple) -> ast.expr:
         members = [self.visit(each) for each in node.elts]
@@ -143,7 +142,7 @@ class Expressions(ast.NodeVisitor):
         if not isinstance(index, ast.Slice):
             scope.takes_elements(owner)
         if not isinstance(index, Known | ast.Slice | ast.Tuple):
-            owner = self.sequence(owner)
+            return scope.use("fetch", None, self.sequence(owner), self.index(index))
         return ast.Subscript(scope.value(owner), self.index(index), ast.Load())
 
     def index(self, index: ast.expr) -> ast.expr:
@@ -176,7 +175,7 @@ class Expressions(ast.NodeVisitor):
     def test(self, node: ast.expr) -> Any:
         """Only its truth matters, so `flag and False` is known, unless it calls something."""
         test = self.visit(node)
-        calls = any(isinstance(each, ast.Call | ast.NamedExpr) for each in ast.walk(node))
+        calls = any(isinstance(each, ast.Call) for each in ast.walk(node))
         if isinstance(test, ast.BoolOp) and isinstance(test.values[-1], ast.Constant) and not calls:
             last = test.values[-1].value
             return Known(last) if bool(last) == isinstance(test.op, ast.Or) else test
@@ -203,9 +202,9 @@ class Expressions(ast.NodeVisitor):
                 pass  # it may never be reached
         return self.scope.use("binary", name, left, right)
 
-    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+    def visit_Compare(self, node: ast.Compare) -> Any:
         if len(node.ops) > 1:
-            return self.visit_BoolOp(self._unchained(node))
+            return self._chain(node)
         scope, name, other = self.scope, type(node.ops[0]).__name__, node.comparators[0]
         if name in COMPARISONS:
             left, right = self.visit(node.left), self.visit(other)
@@ -222,18 +221,12 @@ class Expressions(ast.NodeVisitor):
             return found
         return Known(not found.value) if isinstance(found, Known) else ast.UnaryOp(ast.Not(), found)
 
-    def _unchained(self, node: ast.Compare) -> ast.BoolOp:
-        pairs: list[ast.expr] = []
-        left = node.left
-        for op, right in zip(node.ops, node.comparators, strict=True):
-            again = right
-            if any(isinstance(each, ast.Call) for each in ast.walk(right)):
-                name = f"_middle_{len(self.scope.variables)}"
-                self.scope.variables.add(name)
-                right, again = ast.NamedExpr(ast.Name(name, ast.Store()), right), syntax.load(name)
-            pairs.append(ast.Compare(left, [op], [right]))
-            left = again
-        return ast.BoolOp(ast.And(), pairs)
+    def _chain(self, node: ast.Compare) -> Any:
+        sides = [node.left, *node.comparators]
+        if any(isinstance(each, ast.Call) for side in sides[1:-1] for each in ast.walk(side)):
+            return self.scope.enter(self.scope, syntax.as_steps(copy.deepcopy(node)), [], {})
+        pairs = zip(sides, node.ops, sides[1:], strict=False)
+        return self.visit(ast.BoolOp(ast.And(), [ast.Compare(a, [op], [b]) for a, op, b in pairs]))
 
     def _contains(self, member: ast.expr, group: ast.expr) -> ast.expr:
         if values := _known(member, group):
@@ -354,7 +347,7 @@ class Expressions(ast.NodeVisitor):
 
     def writable(self, node: ast.expr) -> ast.expr:
         root = node
-        while isinstance(root, ast.Subscript) or self.scope.role_of(root).role == "evened":
+        while isinstance(root, ast.Subscript) or self.scope.role_of(root).role in _VIEWING:
             root = root.value if isinstance(root, ast.Subscript) else root.args[0]  # type: ignore[attr-defined]
         if isinstance(root, Known):
             self.scope.refuse(
@@ -383,6 +376,8 @@ class Expressions(ast.NodeVisitor):
             if arguments or not (isinstance(seed, Known) and _is(seed.value, (SEED, None))):
                 scope.refuse("pass the seed on as it is: super().reset(seed=seed)")
             return Known(None)
+        if function is round and len(arguments) + len(keywords) == 2:
+            return scope.use("round", None, *arguments, *keywords.values())
         if function is tuple and len(arguments) == 1:
             return scope.use("tuple", None, *arguments)
         if isinstance(function, type) and issubclass(function, enum.IntEnum) and arguments:

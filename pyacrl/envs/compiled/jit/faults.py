@@ -29,7 +29,8 @@ def exception(unit: Unit, words: Array, instance: Callable[[], Any]) -> Exceptio
     if issubclass(kind, Raised):
         error = _users_own(unit.raises[mark], words, instance())
     else:  # an argument that was worked out as it ran is not in the record
-        error = kind(*(each for each in arguments or () if isinstance(each, str)))
+        texts = [each for each in arguments or () if isinstance(each, str)]
+        error = kind(*texts or ["an operand's shape or value does not fit"])
     if line := unit.lines[mark]:
         error.add_note(f"  {line}")
     return error

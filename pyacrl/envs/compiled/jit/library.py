@@ -246,11 +246,49 @@ def _item(value: Any) -> Function:
     return lambda value: convert(only(value))
 
 
+@jitable
+def _round(number: Any) -> Any:
+    return _to_int(np.rint(to_float(number)))
+
+
 @generic
-def _round(number: Any, ndigits: Any = None) -> Function:
-    if not is_absent(ndigits):
-        reject("round(x, digits) would break some ties otherwise: use np.round(x, digits)")
-    return lambda number, ndigits=None: _to_int(np.rint(to_float(number)))
+def _abs(value: Any) -> Function:
+    return (lambda value: np.abs(value)) if is_array(value) else lambda value: abs(value)
+
+
+@intrinsic
+def _as_readonly(_: Any, array: Any) -> Any:
+    wanted = array.copy(readonly=True)
+    return wanted(array), lambda context, builder, _, args: handed_on(
+        context, builder, args[0], array, wanted
+    )
+
+
+@generic
+def _reshape(array: Any, *shape: Any) -> Function:
+    if array.layout == "C":
+        return lambda array, *shape: array.reshape(*shape)
+    # NumPy might give a view, so this copy must not be written to.
+    return lambda array, *shape: _as_readonly(array.copy().reshape(*shape))
+
+
+def _reduction(function: Function) -> Any:
+    """With `axis`, which Numba's lacks."""
+
+    def along(a: Any, axis: Any = None) -> Any:
+        if not -2 <= axis < 2:
+            raise ValueError("the axis is out of bounds")
+        rows = a if axis % 2 else a.T
+        return np.array([function(rows[i]) for i in range(len(rows))])
+
+    def reduce(a: Any, axis: Any = None) -> Function:
+        if is_absent(axis):
+            return lambda a, axis=None: function(a)
+        if not (is_array(a) and a.ndim == 2):
+            reject(f"{function.__name__} takes an axis only in two dimensions: write a loop")
+        return along
+
+    return generic(reduce)
 
 
 @generic
@@ -333,12 +371,14 @@ ON_ARRAYS[np.interp] = 3
 _AS_THEY_ARE = _named(
     np,
     "zeros ones full empty zeros_like ones_like full_like empty_like arange linspace eye identity "
-    "reshape transpose expand_dims stack vstack column_stack roll flip fliplr flipud rot90 repeat "
+    "transpose expand_dims stack vstack column_stack roll flip fliplr flipud rot90 repeat "
     "diag trace unique bincount float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 bool_",
 )
+_REDUCING = "mean std var min max amin amax any all prod median"
+_REDUCTIONS = {each: _reduction(each) for each in _named(np, _REDUCING)}
 FUNCTIONS: dict[Any, Any] = {
     **{each: each for each in (*ON_ARRAYS, *_AS_THEY_ARE)},
-    **{each: each for each in (abs, min, max, len, range, enumerate, zip, bool, divmod)},
+    **{each: each for each in (min, max, len, range, enumerate, zip, bool, divmod)},
     **{each: _of_one(each) for each in _named(math, _MATH)},
     **{each: _of_two(each) for each in _named(math, "atan2 hypot copysign pow")},
     math.floor: _to_whole(np.floor),
@@ -347,7 +387,10 @@ FUNCTIONS: dict[Any, Any] = {
     math.log: _log,
     float: to_float,
     int: _to_int,
+    **_REDUCTIONS,
+    abs: _abs,
     round: _round,
+    np.reshape: _reshape,
     sum: _sum,
     any: _any,
     all: _all,
@@ -362,10 +405,12 @@ FUNCTIONS: dict[Any, Any] = {
     np.linalg.norm: _norm,
 }
 
-_METHODS = "sum prod mean std var min max argmin argmax any all cumsum nonzero copy ravel flatten "
-_METHODS += "reshape transpose fill sort append pop index count"
+_METHODS = "sum argmin argmax cumsum nonzero copy ravel flatten transpose fill sort append pop "
+_METHODS += "index count"
 METHODS: dict[str, Any] = {
     **dict.fromkeys(_METHODS.split()),  # Numba's own
+    **{f.__name__: each for f, each in _REDUCTIONS.items() if hasattr(np.ndarray, f.__name__)},
+    "reshape": _reshape,
     "astype": _astype,
     "item": _item,
     "clip": _clip,

@@ -31,8 +31,10 @@ _MEANINGS: dict[str, Callable[..., Any]] = {  # each takes the helper's argument
     "binary": lambda name, a, b: arithmetic.ARITHMETIC[name][0](a, b),
     "in_place": lambda name, a, b: _IN_PLACE[name](a, b),
     "comparison": lambda name, a, b: arithmetic.COMPARISONS[name](a, b),
+    "fetch": lambda _, owner, index: owner[index],
     "store": lambda _, owner, index, value: operator.setitem(owner, index, value),
     "tuple": lambda _, values: tuple(values),
+    "round": lambda _, number, digits: round(number, digits),
     "negative": lambda _, value: -value,
     "invert": lambda _, value: ~value,
     **dict.fromkeys(
@@ -48,7 +50,16 @@ _IN_PLACE: dict[str, Callable[..., Any]] = {
     name: getattr(operator, f"i{function.__name__.rstrip('_')}")
     for name, (function, _) in arithmetic.ARITHMETIC.items()
 }
-_TYPED_ROLES = ("binary", "in_place", "comparison", "negative", "invert", "result", "tuple")
+_TYPED_ROLES = (
+    "binary",
+    "in_place",
+    "comparison",
+    "negative",
+    "invert",
+    "result",
+    "round",
+    "tuple",
+)
 
 
 def widened(unit: Unit, name: str, known: Kind | None, kind: Kind) -> Kind:

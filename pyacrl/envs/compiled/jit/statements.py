@@ -129,7 +129,12 @@ class Statements(ast.NodeVisitor):
     def visit_Assign(self, node: ast.Assign) -> Body:
         value, (first, *others) = self.expressions.visit(node.value), node.targets
         is_object = isinstance(value, Known) and not is_data(value.value)
-        if is_object and isinstance(first, ast.Name) and not others and self._is_set_once(first, node):
+        if (
+            is_object
+            and isinstance(first, ast.Name)
+            and not others
+            and self._is_set_once(first, node)
+        ):
             self.scope.variables.remove(first.id)  # as in `config = self.config`
             self.scope.namespace[first.id] = value.value
             return []
@@ -212,7 +217,7 @@ class Statements(ast.NodeVisitor):
         else:  # the array and the index are worked out once
             owner = self._held(expressions.writable(expressions.visit(target.value)), done)
             index = self._held(expressions.index(expressions.visit(target.slice)), done)
-            new = self._updated(node, ast.Subscript(owner, index, ast.Load()), done)
+            new = self._updated(node, expressions.item(owner, index), done)
             return [*done, ast.Expr(scope.use("store", None, owner, index, new))]
         new = self._updated(node, old, done)
         return done + self._assign(target, new)

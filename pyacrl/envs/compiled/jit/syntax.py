@@ -2,7 +2,7 @@
 
 import ast
 import inspect
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from pyacrl.envs.compiled.jit.refusal import Line, refusal
@@ -28,13 +28,33 @@ def definition(function: FunctionType, caller: Line | None) -> ast.FunctionDef:
         tree = tree.body[0] if is_indented else tree
     except (OSError, SyntaxError):
         tree = None
-    if not isinstance(tree, ast.FunctionDef) or tree.name != code.co_name:
+    if not isinstance(tree, ast.FunctionDef) or not _is_source_of(tree, code):
         raise refusal(
             f"the source of {function.__qualname__} cannot be found: define it in a file or a "
             "notebook's cell, and start again if that file has changed",
             caller,
         )
     return ast.increment_lineno(tree, first - 1 - is_indented)
+
+
+def _is_source_of(tree: ast.FunctionDef, code: CodeType) -> bool:
+    """A file that was edited since its import most often differs in a number."""
+    if tree.name != code.co_name:
+        return False
+    if "@pytest_ar" in code.co_names:  # its asserts were rewritten
+        return True
+    try:
+        module = compile(ast.Module([tree], []), "", "exec", dont_inherit=True)
+    except SyntaxError:  # for `nonlocal`, which is refused anyway
+        return True
+    return _numbers(code) <= _numbers(module)
+
+
+def _numbers(value: Any) -> set[Any]:
+    members = value.co_consts if isinstance(value, CodeType) else value
+    if isinstance(members, tuple | frozenset):
+        return set().union(*map(_numbers, members))
+    return {value} if type(value) in (int, float) and value == value else set()
 
 
 def names_in(node: ast.AST, context: type[ast.expr_context]) -> list[str]:
@@ -78,8 +98,19 @@ def as_loop(node: ast.ListComp | ast.GeneratorExp, reducer: Any) -> list[ast.stm
             body = [ast.If(test, body, [])]
         body = [ast.For(loop.target, loop.iter, body, [])]
     body = [*ast.parse(before).body, *body, *ast.parse(after).body]
-    for statement in body:
-        put_on_line(statement, node.lineno)
+    put_on_line(ast.Module(body, []), node.lineno)
+    return body
+
+
+def as_steps(node: ast.Compare) -> list[ast.stmt]:
+    """A function's body that gives `a < b < c`, and works each of them out once at most."""
+    body: list[ast.stmt] = [assign("_side_0", node.left)]
+    for i, (op, side) in enumerate(zip(node.ops, node.comparators, strict=True)):
+        holds = ast.Compare(load(f"_side_{i}"), [op], [load(f"_side_{i + 1}")])
+        stop = ast.If(ast.UnaryOp(ast.Not(), holds), [ast.Return(ast.Constant(False))], [])
+        body += [assign(f"_side_{i + 1}", side), stop]
+    body.append(ast.Return(ast.Constant(True)))
+    put_on_line(ast.Module(body, []), node.lineno)
     return body
 
 

@@ -72,7 +72,7 @@ class _Translator:
     def _enter(
         self, caller: Scope, target: Any, arguments: list[ast.expr], keywords: dict[str, ast.expr]
     ) -> ast.expr:
-        """`target` is a function, or the body of a comprehension."""
+        """`target` is a function, or statements that stand for an expression."""
         if isinstance(target, list):
             module = ast.Module(target, [])
             free = set(syntax.names_in(module, ast.Load)) - set(syntax.names_in(module, ast.Store))

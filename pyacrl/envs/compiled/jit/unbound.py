@@ -38,12 +38,9 @@ def _set(name: str, value: bool) -> ast.stmt:
 
 
 def _follow(body: list[ast.stmt], bound: set[str], doubtful: dict[int, str]) -> set[str]:
-    """Gives what is surely set after `body`. A name from := counts as set."""
+    """Gives what is surely set after `body`."""
     for statement in body:
         head = getattr(statement, "test", getattr(statement, "iter", statement))
-        for node in ast.walk(head):
-            if isinstance(node, ast.NamedExpr):
-                bound = bound | {node.target.id}
         for node in ast.walk(head):
             if (
                 isinstance(node, ast.Name)
