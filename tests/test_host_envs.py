@@ -20,7 +20,7 @@ from pyacrl.envs.native import registration
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples" / "inventory_cpp"
-Inventory = runpy.run_path(str(EXAMPLE / "inventory.py"))["Inventory"]
+Inventory = runpy.run_path(str(ROOT / "examples/envs/inventory.py"))["Inventory"]
 CHANGED = {"demand": np.random.default_rng(0).uniform(0, 3, (60, 3)), "holding_cost": 0.3}
 SMALL = {"n_steps": 32, "seed": 0, "device": "cpu"}
 

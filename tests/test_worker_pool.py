@@ -299,7 +299,7 @@ ORPHANS = """
 import os, time, gymnasium, pyacrl
 def make():
     def hang(reward):
-        print(os.getpid(), flush=True)
+        os.write(1, b"%d\\n" % os.getpid())
         time.sleep(100)
     return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), hang)
 pyacrl.A2C(make, num_envs=2, threads=2, vectorization_mode="async").learn()

@@ -1,5 +1,5 @@
 // Inventory-v0: order three products that arrive two weeks later. Demand is Poisson around a
-// table's. inventory.py is the same env in Python, and a seed gives both the same episodes.
+// table's. A seed gives the same episodes as examples/envs/inventory.py, its Python version.
 #pragma once
 
 #include <numbers>
