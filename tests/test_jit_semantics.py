@@ -6,6 +6,7 @@ import importlib
 import inspect
 import math
 import random
+import types
 
 import gymnasium
 import numpy as np
@@ -207,7 +208,37 @@ def test_code_is_compiled_once_but_never_stale(monkeypatch):
 
     monkeypatch.setattr(Scaled, "pay", pay)
     assert rewards(compiled(Scaled)) == [4, 5, 6]
-    assert rewards(first) == [0, 2, 4]
+    with pytest.raises(ValueError, match="has changed since the env was compiled"):
+        rewards(first)
+
+
+@pytest.mark.parametrize("name", ["GAIN", "TABLE", "bonus", "level", "costs", "factor"])
+def test_a_change_that_the_code_cannot_see_is_an_error(name, monkeypatch):
+    settings, costs = types.SimpleNamespace(level=1), {"move": 1}
+
+    class Curriculum(Base):
+        factor = 1
+
+        def __init__(self):
+            super().__init__()
+            self.costs = costs
+
+        def pay(self, action):
+            return self.factor * GAIN * TABLE[action] + bonus + settings.level - self.costs["move"]
+
+    bonus = 0
+    monkeypatch.setitem(globals(), "TABLE", TABLE.copy())
+    envs, agent = compiled(Curriculum), pyacrl.A2C(Curriculum, vectorization_mode="jit").learn(5)
+    assert rewards(envs) == [0, 2, 4]
+    monkeypatch.setitem(globals(), "GAIN", 2 + (name == "GAIN"))
+    TABLE[0] += name == "TABLE"
+    bonus += name == "bonus"
+    settings.level += name == "level"
+    costs["move"] += name == "costs"
+    Curriculum.factor += name == "factor"
+    for use in (lambda: agent.learn(5), envs.reset, lambda: [envs.step([0]) for _ in range(256)]):
+        with pytest.raises(ValueError, match=f"{name} has changed"):
+            use()
 
 
 def test_a_file_that_was_edited_since_its_import_is_refused(tmp_path, monkeypatch):

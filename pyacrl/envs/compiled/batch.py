@@ -41,6 +41,10 @@ class CompiledBatch(DrivenBatch):
     def reset(self, seed: int | None) -> None:
         self.envs.restart(seed)
 
+    def resume(self) -> None:
+        self.envs.program.require_current()
+        super().resume()
+
     def edits(self) -> list[Any]:
         """By identity, since the text of a large array does not show a change."""
         return [{name: id(each) for name, each in self.envs.edits.items()}, self.time_limit]

@@ -48,6 +48,9 @@ class Program(abc.ABC):
     def sibling(self, count: int) -> "Program":
         """New envs like these, with whatever was set on them."""
 
+    def require_current(self) -> None:  # noqa: B027
+        """Raises if the user has changed something that the code cannot see."""
+
     def render(self, index: int) -> Any:
         raise NotImplementedError(f"{self.name} cannot draw itself")
 

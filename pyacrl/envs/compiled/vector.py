@@ -20,6 +20,7 @@ from pyacrl.envs.native.infos import final_info
 from pyacrl.envs.native.seeding import seed_from, seed_words
 from pyacrl.spaces import Layout, Space, action_layout, observation_layout
 
+_STEPS_A_LOOK = 256  # a look at the constants may cost as much as several small steps
 _PROGRAM = "program."  # before the names of its own state
 _TIME_LIMIT = ("max_episode_steps", "_max_episode_steps")  # the second is TimeLimit's name for it
 
@@ -117,6 +118,7 @@ class CompiledVectorEnv(DrivenVectorEnv):
 
     def restart(self, seed: Any, mask: Array | None = None) -> None:
         """A reset that leaves its results in the rows."""
+        self.program.require_current()
         if seed is not None:
             self._seed(seed, mask)
         self.move_count += 1
@@ -126,6 +128,8 @@ class CompiledVectorEnv(DrivenVectorEnv):
     def step(self, actions: Array) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         if not self._is_running:
             self._require_running("step")
+        if not self.move_count % _STEPS_A_LOOK:
+            self.program.require_current()
         actions = HOST.convert(actions, self._acted.dtype, self._action_shape, "actions")
         if self._action_start is not None:
             actions = actions.reshape(self._action_shape) - self._action_start
@@ -169,6 +173,12 @@ class CompiledVectorEnv(DrivenVectorEnv):
         except Exception:
             super().set_state(before)
             raise
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            f"a compiled {self.env_id} cannot be pickled or copied: make the envs again, and give "
+            "their set_state what get_state returns"
+        )
 
     def close_extras(self, **_: Any) -> None:
         self.program.close()

@@ -154,6 +154,9 @@ class JitProgram(Program):
             other.set_attr(name, [*itertools.islice(itertools.cycle(values), count)])
         return other
 
+    def require_current(self) -> None:
+        self._compiled.unit.constants.require_unchanged()
+
     def render(self, index: int) -> Any:
         return self._instance(index).render()
 

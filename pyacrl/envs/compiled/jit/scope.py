@@ -32,6 +32,13 @@ def namespace_of(function: FunctionType) -> dict[str, Any]:
     return namespace
 
 
+def outer_value(function: FunctionType, name: str) -> Any:
+    """What a name that the function does not bind means now."""
+    if name in function.__code__.co_freevars:
+        return namespace_of(function).get(name, ABSENT)
+    return function.__globals__.get(name, ABSENT)
+
+
 def is_library(function: Any, *others: str) -> bool:
     """Whether it is from a package whose Python code is no use to translate."""
     return str(getattr(function, "__module__", "")).partition(".")[0] in (*_LIBRARIES, *others)
@@ -124,7 +131,11 @@ class Scope:
             return self.enter(self, found.fget, [Known(owner)], {})  # it need not be constant
         if not hasattr(owner, name):
             self.refuse(f"{owner!r} has no attribute {name!r}")
+        self._note(owner, name)
         return Known(getattr(owner, name))
+
+    def _note(self, owner: Any, name: str) -> None:
+        self.unit.constants.note(owner, name, lambda: getattr(owner, name, ABSENT))
 
     def _own_attribute(self, name: str) -> ast.expr:
         found = inspect.getattr_static(self.env, name, ABSENT)
@@ -135,7 +146,10 @@ class Scope:
         if isinstance(found, property):
             return self.enter(self, found.fget, [Known(ENV)], {})
         if self.is_field(name):
+            if name not in vars(self.env):
+                self._note(type(self.env), name)
             return self.read(name)
+        self._note(self.env, name)
         value = getattr(self.env, name)
         if isinstance(value, MethodType) and value.__self__ is self.env:
             value = MethodType(value.__func__, ENV)

@@ -1,13 +1,14 @@
 """Translates an env's `reset`, `step` and `action_masks`, and all that they call."""
 
 import ast
+import functools
 import inspect
 from types import FunctionType, MethodType
 from typing import Any
 
 from pyacrl.envs.compiled.jit import syntax, unbound
 from pyacrl.envs.compiled.jit.refusal import Line, refusal
-from pyacrl.envs.compiled.jit.scope import Scope, is_data, namespace_of
+from pyacrl.envs.compiled.jit.scope import Scope, is_data, namespace_of, outer_value
 from pyacrl.envs.compiled.jit.statements import Statements
 from pyacrl.envs.compiled.jit.syntax import Known
 from pyacrl.envs.compiled.jit.unit import ENV, SEED, STATE, Unit
@@ -103,6 +104,10 @@ class _Translator:
         key = target, tuple(given), tuple((name, id(value)) for name, value in fixed.items())
         if key not in self._made:
             self._made[key] = None, fixed
+            loaded = syntax.names_in(ast.Module(tree.body, []), ast.Load)
+            for each in sorted({*loaded} - {*assigned, *given, *fixed}):
+                read = functools.partial(outer_value, target, each)
+                self._unit.constants.note(target, each, read)
             file, namespace = target.__code__.co_filename, namespace_of(target) | fixed
             self._made[key] = self._add(file, namespace, [*given], tree.body), fixed
         if (name := self._made[key][0]) is None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pyacrl.envs.compiled.jit.constants import Constants
 from pyacrl.envs.compiled.jit.refusal import Line
 
 FILE = "<compiled env>"  # whose line n is `Unit.lines[n]`
@@ -45,6 +46,7 @@ class Unit:
     # Reads of each that would tell a tuple from an array, unlike an index or a NumPy function.
     whole_reads: Counter[str] = field(default_factory=Counter)
     frozen: dict[str, Any] = field(default_factory=dict)  # attributes that are part of the code
+    constants: Constants = field(default_factory=Constants)
 
     def define(
         self, meaning: Callable[[str, Helper], Any], decorate: Callable[[Any], Any]
