@@ -1,5 +1,7 @@
 """Functions that make whole batches, Stable-Baselines3's VecEnvs, and keywords for envs."""
 
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 import pytest
@@ -154,3 +156,13 @@ def test_every_atari_game_has_the_preset():
     pytest.importorskip("ale_py")
     agent = PPO.from_preset("ALE/Breakout-v5", num_envs=1, device="cpu")
     assert (agent.config.clip_range, agent.config.hidden) == (0.1, ())
+
+
+def test_the_numpy_batch_of_the_examples_has_the_rules_of_its_single_env(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples" / "envs")
+    plain, batched = (
+        pyacrl.A2C(name, n_steps=120, seed=0).learn(120).buffer
+        for name in ("inventory:Inventory", "inventory_batch:InventoryBatch")
+    )
+    for field in ("observations", "action_masks", "rewards", "truncated", "returns"):
+        np.testing.assert_allclose(getattr(batched, field), getattr(plain, field), atol=1e-5)
