@@ -117,6 +117,8 @@ def compile_envs(env: str | Callable[..., Env], count: int, **keywords: Any) -> 
 
     if not (isinstance(env, str) or callable(env)):
         raise TypeError(f"only an id or a function that makes an env can be compiled, not {env!r}")
+    if _takes_num_envs(env):
+        raise ValueError("jit compiles a function that makes one env, and this one takes num_envs")
     require_makeable(env, "jit", count := checks.integer("num_envs", count))
     names = keywords.keys() & {"autoreset_mode", "max_episode_steps", "threads"}
     own = {name: keywords.pop(name) for name in names}
