@@ -80,7 +80,7 @@ class Network:
             return actions, mlp.log_std + mlp.action_scale.log(), None
         encoding = self.encoding
         mean, scale = (x if x is None else to_tensor(x) for x in (encoding.mean, encoding.scale))
-        stored = to_tensor(observations).clone()
+        stored = torch.asarray(observations, copy=True, device=observations.device)
         features = encode(stored, encoding.layout, mean, scale).to(self.device)
         actions, log_stds, _, state = self._infer(features, memory)
         return actions, log_stds, state
