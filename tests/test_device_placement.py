@@ -244,6 +244,9 @@ def test_a_small_job_on_the_torch_engine_uses_one_thread_of_many():
     agent = pyacrl.A2C("CartPole-v1", engine="torch", threads=16, device="cpu")
     agent.learn(5, lambda _: seen.add(torch.get_num_threads()))
     assert seen == {1} and torch.get_num_threads() == before
+    agent.policy.actor.register_forward_hook(lambda *_: seen.add(-torch.get_num_threads()))
+    agent.evaluate(1)
+    assert seen == {1, -1} and torch.get_num_threads() == before
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a card")

@@ -66,7 +66,7 @@ def open_batch(
     if isinstance(env, gymnasium.Env):
         if count > 1 or mode not in ("auto", "sync"):
             raise ValueError(
-                f"an env that exists once cannot serve num_envs={count} or workers: "
+                f"an env that exists once cannot serve num_envs={count}, workers or jit: "
                 "pass a function that makes a new one, such as lambda: gymnasium.make(...)"
             )
         return LocalBatch(lambda: env, 1).owned()

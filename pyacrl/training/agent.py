@@ -293,7 +293,8 @@ class Agent(Generic[ConfigType]):
     ) -> Evaluation:
         """Plays whole episodes on fresh copies of the training env, or on `env`. Learns nothing."""
         seed = self._evaluation_seed if seed is None else seed
-        with self.trainer.turn, self._prepared():
+        with self.trainer.turn, self._prepared(), contextlib.ExitStack() as undo:
+            torch_modes.use_threads(undo, self._torch_threads())
             is_learning = self._learning.locked()
             return self._evaluator(episodes, env, deterministic, seed, max_steps, is_learning)
 

@@ -23,6 +23,12 @@ def acting(device: torch.device, precision: str) -> contextlib.ExitStack:
     return undo
 
 
+def use_threads(undo: contextlib.ExitStack, threads: int | None) -> None:
+    if threads is not None and threads != (previous := torch.get_num_threads()):
+        undo.callback(torch.set_num_threads, previous)
+        torch.set_num_threads(threads)
+
+
 def learn(
     undo: contextlib.ExitStack, device: torch.device, precision: str, threads: int | None
 ) -> None:
@@ -31,9 +37,7 @@ def learn(
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
     undo.enter_context(acting(device, precision))
-    if threads is not None and threads != (previous := torch.get_num_threads()):
-        undo.callback(torch.set_num_threads, previous)
-        torch.set_num_threads(threads)
+    use_threads(undo, threads)
     if device.type == "cuda":
         undo.enter_context(torch.cuda.device(device))
         # torch's own backward thread starts with no CUDA context, and cuBLAS warns of that.
