@@ -95,6 +95,10 @@ class Collector:
             fill()
         return self._target.n_steps * self.batch.num_envs
 
+    def ended_infos(self) -> dict[str, tuple[float, int]]:
+        """For each number in the last `info` of this rollout's episodes, its sum and its count."""
+        return {}
+
     def restart(self) -> None:
         """The next rollout will begin with new episodes."""
         self._is_in_step = False

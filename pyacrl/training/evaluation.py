@@ -6,7 +6,7 @@ import math
 import random as random_module
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ _NEEDS_ENV = "pass evaluate() an env of its own as env="
 class Evaluation:
     returns: np.ndarray[Any, Any]
     lengths: np.ndarray[Any, Any]
+    info: dict[str, float] = field(default_factory=dict)  # means of the episodes' last infos
 
     @property
     def mean(self) -> float:
