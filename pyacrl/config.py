@@ -31,6 +31,8 @@ _RANGES: dict[str, tuple[Any, Any]] = {
     "seed": (0, 2**64 - 1),
     "verbose": (0, 2),
     "hidden": (1, 2**24 - 1),
+    "critic_hidden": (1, 2**24 - 1),
+    "recurrent_layers": (1, 64),
 }
 
 
@@ -70,8 +72,10 @@ class Config:
     """cnn puts convolutions before the hidden layers. auto does so for uint8 images."""
     hidden: tuple[int, ...] = (64, 64)
     """Widths of the hidden layers."""
-    activation: Literal["tanh", "relu"] = "tanh"
+    activation: Literal["tanh", "relu", "elu", "silu", "gelu"] = "tanh"
     """After each hidden layer."""
+    layer_norm: bool = False
+    """Normalise each hidden layer's outputs before their activation."""
     log_std_init: float = 0.0
     """Log of a Gaussian policy's first standard deviation. For actions far from [-1, 1], it counts
     in halves of their range."""
@@ -151,6 +155,10 @@ class CriticConfig(Config):
     """0 trusts the critic after one step; 1 uses the rewards alone."""
     shared: bool = False
     """Actor and critic share their hidden layers."""
+    critic_hidden: tuple[int, ...] | None = None
+    """Widths of the critic's hidden layers, if they are not the actor's."""
+    critic_only: tuple[str, ...] = ()
+    """Keys of a Dict observation that the actor never sees."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,12 +175,19 @@ class RecurrentConfig(ActorCriticConfig):
 
     takes_recurrence: ClassVar[bool] = True
 
-    recurrent: Literal["lstm", "gru"] | None = None
+    recurrent: Literal["lstm", "gru", "mingru"] | None = None
     """A recurrent layer before the hidden layers."""
     recurrent_size: int = 64
     """Its width."""
+    recurrent_layers: int = 1
+    """How many such layers follow one another."""
     sequence_length: int = 32
     """The most steps that a recurrent policy's gradient flows back through."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.recurrent is None and self.recurrent_layers > 1:
+            raise ValueError("recurrent_layers has no effect without recurrent=, such as 'gru'")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -242,6 +257,7 @@ class A3CConfig(A2CConfig):
     takes_recurrence: ClassVar[bool] = False
     recurrent: ClassVar[None] = None  # type: ignore[misc]
     recurrent_size: ClassVar[int] = 0  # type: ignore[misc]
+    recurrent_layers: ClassVar[int] = 1  # type: ignore[misc]
     sequence_length: ClassVar[int] = 1  # type: ignore[misc]
 
     def __post_init__(self) -> None:
@@ -326,7 +342,8 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
         return checks.choice(name, value, arguments)
     if origin is tuple:
         if not isinstance(value, tuple | list):
-            raise TypeError(f"{name} must be a tuple such as (64, 64), not {value!r}")
+            example = ("state",) if arguments[0] is str else (64, 64)
+            raise TypeError(f"{name} must be a tuple such as {example}, not {value!r}")
         return tuple(_checked(name, each, arguments[0]) for each in value)
     if origin is dict:
         try:

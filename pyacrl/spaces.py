@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -97,15 +97,21 @@ class Layout:
     def feature_shape(self) -> Shape:
         return (self.choices,) if self.choices else self.shape
 
-    def stored(self, observations: Any, batch: Shape, place: Place = HOST) -> Array:
-        """Observations as an env gives them, with leading axes `batch`, as one checked array."""
+    def stored(
+        self, observations: Any, batch: Shape, place: Place = HOST, absent: Collection[str] = ()
+    ) -> Array:
+        """Observations as an env gives them, with leading axes `batch`, as one checked array.
+
+        The columns of `absent` keys are zeros.
+        """
         shape = (*batch, *self.shape)
         if not self.parts:
             array = place.convert(observations, self.dtype, shape, "observations")
             return array if array.shape == shape else array.reshape(shape)
         flat = place.zeros(shape, self.dtype)
         for part in self.parts:
-            part.write(flat, observations, place)
+            if not (absent and part.path[0] in absent):
+                part.write(flat, observations, place)
         return flat
 
 

@@ -41,7 +41,9 @@ def test_an_image_is_stored_as_bytes_and_convolved_the_right_way_up(shape, as_ch
     first.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].cpu()))
     stored = to_numpy(agent.learn(1).buffer.observations)
     assert stored.dtype == np.uint8
-    torch.testing.assert_close(seen[0][0], as_channels_first(torch.tensor(stored[0, 0]) / 255))
+    image = as_channels_first(torch.tensor(stored[0, 0]).float())
+    is_small = min(image.shape[1:]) < 36
+    torch.testing.assert_close(seen[0][0], image.log1p() / 2 if is_small else image / 255)
 
 
 @pytest.mark.parametrize(

@@ -45,15 +45,15 @@ def rebuild(data: Tree) -> Any:
     parts = [rebuild(each) for each in data.get("spaces", [])]
     match data["type"]:
         case "Box":
-            low, high = data["low"].numpy(), data["high"].numpy()
+            low, high = np.asarray(data["low"]), np.asarray(data["high"])
             return spaces.Box(low, high, low.shape, low.dtype)
         case "Discrete":
             # Older versions of Gymnasium have no choice of dtype.
             narrow = {} if data["dtype"] == "int64" else {"dtype": data["dtype"]}
             return spaces.Discrete(data["n"], start=data["start"], **narrow)
         case "MultiDiscrete":
-            counts = data["nvec"].numpy()
-            return spaces.MultiDiscrete(counts, counts.dtype, start=data["start"].numpy())
+            counts = np.asarray(data["nvec"])
+            return spaces.MultiDiscrete(counts, counts.dtype, start=np.asarray(data["start"]))
         case "MultiBinary":
             return spaces.MultiBinary(data["n"])
         case "Dict":

@@ -30,13 +30,22 @@ def takes_convolutions(space: Space, network: str) -> bool:
 
 
 class Convolutions(nn.Module):
-    """From flat images of `shape` to `width` features. The shorter end axis holds the channels."""
+    """From flat images of `shape` to `width` features. The shorter end axis holds the channels.
+
+    A small grid of bytes may hold codes from 0 to about 10, or colours up to 255. Its logarithm
+    spreads out the first and tames the second, so that takes the place of `scale` there.
+    """
+
+    log_gain: Tensor | None
 
     def __init__(self, shape: Shape, scale: float, generator: torch.Generator | None) -> None:
         super().__init__()
         self.shape, self.scale = shape, scale
         self.has_channels_last, channels, *sides = _axes(shape)
         plan, self.width = _NATURE if min(sides) >= _NATURE_SIDE else _SMALL
+        may_be_codes = scale != 1 and min(sides) < _NATURE_SIDE
+        gain = torch.tensor(0.5, dtype=torch.float32) if may_be_codes else None
+        self.register_buffer("log_gain", gain)
         layers: list[nn.Module] = []
         self.activations = 0  # of one image, in the convolutions
         for outputs, kernel, stride, padding in plan:
@@ -54,9 +63,21 @@ class Convolutions(nn.Module):
         if self.has_channels_last:
             images = images.movedim(-1, -3)
         images = images.unsqueeze(1) if images.ndim == 3 else images.flatten(1, -3)
-        images = (images * self.scale).contiguous(memory_format=torch.channels_last)  # faster
-        features: Tensor = self.layers(images)
+        images = images * self.scale if self.log_gain is None else images.log1p() * self.log_gain
+        features: Tensor = self.layers(images.contiguous(memory_format=torch.channels_last))
         return features
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
+        """Weights bring the scaling that they were trained with."""
+        if f"{prefix}layers.0.weight" in state:
+            is_logarithmic = f"{prefix}log_gain" in state
+            if is_logarithmic != (self.log_gain is not None):
+                self.log_gain = next(self.parameters()).new_empty(()) if is_logarithmic else None
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["_buffers"].setdefault("log_gain")  # absent from an earlier release's pickle
+        super().__setstate__(state)
 
 
 class Encoder(nn.Module):
@@ -71,6 +92,7 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         self.parts, self.sizes, self.width = nn.ModuleList(), list[int](), 0
+        self._keys = dict.fromkeys(space.keys() if isinstance(space, spaces.Dict) else (), 0)
         for part in observation_parts(space):
             layer: nn.Module = nn.Identity()
             if takes_convolutions(part.space, network):
@@ -78,7 +100,14 @@ class Encoder(nn.Module):
                 layer = Convolutions(part.shape, scale, generator)
             self.parts.append(layer)
             self.sizes.append(part.end - part.begin)
-            self.width += getattr(layer, "width", self.sizes[-1])
+            self.width += (width := getattr(layer, "width", self.sizes[-1]))
+            if self._keys:
+                self._keys[part.path[0]] += width
+
+    def feature_space(self) -> Space:
+        """Its outputs, under the keys that they come from."""
+        by_key = [(key, vector_space(width)) for key, width in self._keys.items()]
+        return spaces.Dict(by_key) if by_key else vector_space(self.width)
 
     def forward(self, observations: Tensor) -> Tensor:
         columns = flat(observations).split(self.sizes, 1)
@@ -89,10 +118,11 @@ class Encoder(nn.Module):
 class CnnPolicy(nn.Module):
     """An `encoder` that actor and critic share, then `heads`, an `MlpPolicy` with the keywords."""
 
-    def __init__(self, encoder: Encoder, action_space: Space, **heads: Any) -> None:
+    def __init__(self, encoder: Any, action_space: Space, **heads: Any) -> None:
         super().__init__()
         self.encoder = encoder
-        self.heads = MlpPolicy(vector_space(encoder.width), action_space, **heads)
+        self.heads = MlpPolicy(encoder.feature_space(), action_space, **heads)
+        self.critic_only = self.heads.critic_only
 
     def forward(self, observations: Tensor) -> Any:
         return self.heads(self.encoder(observations))

@@ -13,7 +13,7 @@ from pyacrl.spaces import Layout
 Slot = dict[str, Tensor | None]
 Slots = Mapping[Tensor, Slot]
 
-_ACTIVATIONS = {kind: name for name, kind in ACTIVATIONS.items()}
+_ACTIVATIONS = {ACTIVATIONS[name]: name for name in ("tanh", "relu")}
 
 
 class Unfusable(Exception):
@@ -63,6 +63,8 @@ def require_plain_modules(policy: nn.Module) -> None:
 def parts_of(policy: nn.Module) -> Parts:
     if type(policy) is not MlpPolicy:
         raise Unfusable(f"the policy is a {type(policy).__name__}, not a plain MlpPolicy")
+    if policy.actor_columns is not None:
+        raise Unfusable("the actor sees a part of the observation")
     require_plain_modules(policy)
     return Parts(*(getattr(policy, name) for name in Parts._fields))
 

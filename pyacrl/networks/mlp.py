@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,13 +12,19 @@ from torch import Tensor, nn
 
 from pyacrl import checks
 from pyacrl.arrays import HOST
-from pyacrl.spaces import action_layout, observation_layout
+from pyacrl.spaces import action_layout, observation_layout, observation_parts
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
 _RANGE = ("action_offset", "action_scale")
 _UNBOUNDED = 1e30  # the largest float stands for no bound
-ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU}
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "elu": nn.ELU,
+    "silu": nn.SiLU,
+    "gelu": nn.GELU,
+}
 
 
 class MlpPolicy(nn.Module):
@@ -26,9 +32,12 @@ class MlpPolicy(nn.Module):
 
     Returns (logits, values) for discrete actions and (means, log_std, values) for a Box.
     With `critic=False` there are no values. Where a Box lies far from [-1, 1], the actor's outputs
-    are stretched over it by `action_offset` and `action_scale`.
+    are stretched over it by `action_offset` and `action_scale`. With `critic_only`, the actor reads
+    `actor_columns` of an observation alone.
     """
 
+    critic_only: tuple[str, ...] = ()
+    actor_columns: Tensor | None
     action_offset: Tensor | None
     action_scale: Tensor | None
 
@@ -42,30 +51,38 @@ class MlpPolicy(nn.Module):
         log_std_init: float = 0.0,
         generator: torch.Generator | None = None,
         critic: bool = True,
+        layer_norm: bool = False,
+        critic_hidden: Sequence[int] | None = None,
+        critic_only: Sequence[str] = (),
     ) -> None:
         super().__init__()
-        actions = action_layout(action_space)
-        widths = [observation_layout(observation_space).width, *hidden]
-        shapes = list(itertools.pairwise(widths))
-        weights = 2 * sum(a * b for a, b in shapes) + widths[-1] * (actions.width + 1)
+        require_own_critic(shared, critic_only=critic_only or None, critic_hidden=critic_hidden)
+        actions, inputs = action_layout(action_space), observation_layout(observation_space).width
+        self.critic_only = tuple(critic_only)
+        columns = actor_columns(observation_space, critic_only)
+        self.register_buffer("actor_columns", columns, persistent=False)
+        of_actor = [inputs if columns is None else len(columns), *hidden]
+        of_critic = [inputs, *(hidden if critic_hidden is None else critic_hidden)]
+        towers = [*of_actor, actions.width], [*of_critic, 1]
+        weights = sum(a * b for tower in towers for a, b in itertools.pairwise(tower))
         # Training keeps about ten float32 arrays of the network's size.
         HOST.require_memory(40 * weights, f"a network of {weights:,} weights")
         nonlinearity = ACTIVATIONS[checks.choice("activation", activation, ACTIVATIONS)]
 
-        def body(wanted: bool) -> list[nn.Module]:
-            layers = [linear(*shape, math.sqrt(2), generator) for shape in shapes if wanted]
-            return [module for layer in layers for module in (layer, nonlinearity())]
+        def body(widths: list[int]) -> Iterator[nn.Module]:
+            for before, width in itertools.pairwise(widths):
+                yield linear(before, width, math.sqrt(2), generator)
+                if layer_norm:
+                    yield nn.LayerNorm(width, dtype=torch.float32)
+                yield nonlinearity()
 
-        # A small gain starts the policy close to uniform.
-        self.trunk = nn.Sequential(*body(shared))
-        self.actor = nn.Sequential(
-            *body(not shared), linear(widths[-1], actions.width, 0.01, generator)
-        )
-        self.critic = (
-            nn.Sequential(*body(not shared), linear(widths[-1], 1, 1.0, generator))
-            if critic
-            else None
-        )
+        def tower(widths: list[int], outputs: int, gain: float) -> nn.Sequential:
+            layers = [*body([] if shared else widths)]
+            return nn.Sequential(*layers, linear(widths[-1], outputs, gain, generator))
+
+        self.trunk = nn.Sequential(*body(of_actor if shared else []))
+        self.actor = tower(of_actor, actions.width, 0.01)  # so that it starts close to uniform
+        self.critic = tower(of_critic, 1, 1.0) if critic else None
         initial = torch.full((actions.width,), float(log_std_init), dtype=torch.float32)
         self.log_std = None if actions.choices else nn.Parameter(initial)
         for name, values in zip(_RANGE, action_range(action_space), strict=True):
@@ -79,7 +96,7 @@ class MlpPolicy(nn.Module):
 
     def act(self, features: Tensor) -> tuple[Tensor, ...]:
         """From the trunk's outputs to logits, or to means and log_std in the env's units."""
-        outputs = self.actor(features)
+        outputs = self.actor(select(features, self.actor_columns))
         if self.log_std is None:
             return (outputs,)
         if self.action_scale is None or self.action_offset is None:
@@ -96,7 +113,8 @@ class MlpPolicy(nn.Module):
         super()._load_from_state_dict(state, prefix, *arguments)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state["_buffers"] = dict.fromkeys(_RANGE) | state["_buffers"]  # a pickle may have none
+        absent = dict.fromkeys((*_RANGE, "actor_columns"))  # from a pickle of an earlier release
+        state["_buffers"] = absent | state["_buffers"]
         super().__setstate__(state)
 
 
@@ -117,6 +135,29 @@ def action_range(space: spaces.Space[Any]) -> tuple[Tensor, Tensor] | tuple[None
     if not offset.any() and (scale == 1).all():
         return None, None
     return torch.tensor(offset, dtype=torch.float32), torch.tensor(scale, dtype=torch.float32)
+
+
+def require_own_critic(is_shared: bool, **settings: object) -> None:
+    for name, value in settings.items():
+        if is_shared and value is not None:
+            raise ValueError(f"{name} needs a critic with layers of its own, so not shared=True")
+
+
+def actor_columns(space: spaces.Space[Any], critic_only: Sequence[str]) -> Tensor | None:
+    """The features that belong to the other keys, or None for all."""
+    if not critic_only:
+        return None
+    if not isinstance(space, spaces.Dict):
+        raise ValueError("critic_only names keys of a Dict observation, and this one is no Dict")
+    checks.known_names("observation key", critic_only, [*map(str, space.keys())])
+    parts = [part for part in observation_parts(space) if part.path[0] not in critic_only]
+    if not parts:
+        raise ValueError("critic_only leaves the actor nothing to see")
+    return torch.cat([torch.arange(part.begin, part.end, dtype=torch.int32) for part in parts])
+
+
+def select(features: Tensor, columns: Tensor | None) -> Tensor:
+    return features if columns is None else features.index_select(1, columns)
 
 
 def flat(batch: Tensor) -> Tensor:

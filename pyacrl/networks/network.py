@@ -31,6 +31,7 @@ class Network:
         self._threads = threads or encoding.threads
         self.policy, self.encoding, self.actions, self.device = policy, encoding, actions, device
         self.state_size: int = getattr(policy, "recurrent_state_size", 0)
+        self.critic_only: tuple[str, ...] = getattr(policy, "critic_only", ())
         self.core: Any = None  # the native network, if it acts fused
         self._precision, self._has_critic = config.precision, config.has_critic
         self._travels_raw = encoding.travels_raw(device.type)
@@ -102,8 +103,8 @@ class Network:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         def weights(each: dict[str, Any]) -> dict[str, Any]:
-            """An MlpPolicy takes on the action range that it is given."""
-            own = ("action_offset", "action_scale")
+            """The default networks take on the scalings that they are given."""
+            own = ("action_offset", "action_scale", "log_gain")
             return {k: v for k, v in each.items() if torch.is_tensor(v) and not k.endswith(own)}
 
         require_fit(weights(self.policy.state_dict()), weights(state))

@@ -1,6 +1,7 @@
 """Policies with a memory."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,20 +10,37 @@ from torch import Tensor, nn
 from pyacrl import checks
 from pyacrl.arrays import HOST
 from pyacrl.networks.cnn import Encoder, vector_space
-from pyacrl.networks.mlp import MlpPolicy, orthogonal
+from pyacrl.networks.mlp import MlpPolicy, actor_columns, orthogonal, require_own_critic, select
+from pyacrl.networks.own_encoder import OwnEncoder
 from pyacrl.spaces import Space
 
-_CELLS = {"lstm": nn.LSTMCell, "gru": nn.GRUCell}
+
+class MinGRUCell(nn.Module):
+    """A GRU whose gate and candidate depend on the input alone (Feng et al., 2024)."""
+
+    def __init__(self, input_size: int, hidden_size: int) -> None:
+        super().__init__()
+        self.input_size, self.hidden_size = input_size, hidden_size
+        self.weight_ih = nn.Parameter(torch.empty(2 * hidden_size, input_size))
+        self.bias_ih = nn.Parameter(torch.zeros(2 * hidden_size))
+        nn.init.xavier_uniform_(self.weight_ih)
+
+    def forward(self, inputs: Tensor, state: Tensor) -> Tensor:
+        gate, candidate = nn.functional.linear(inputs, self.weight_ih, self.bias_ih).chunk(2, -1)
+        return state + gate.sigmoid() * (candidate - state)
+
+
+CELLS: dict[str, Any] = {"lstm": nn.LSTMCell, "gru": nn.GRUCell, "mingru": MinGRUCell}
 
 
 class Recurrence(nn.Module):
-    """An LSTM or a GRU whose state is zeroed wherever an episode starts."""
+    """An LSTM, a GRU or a minGRU whose state is zeroed wherever an episode starts."""
 
     def __init__(
         self, inputs: int, size: int, kind: str = "lstm", generator: torch.Generator | None = None
     ) -> None:
         super().__init__()
-        make = functools.partial(_CELLS[checks.choice("recurrent", kind, _CELLS)], inputs, size)
+        make = functools.partial(CELLS[checks.choice("recurrent", kind, CELLS)], inputs, size)
         HOST.require_memory(160 * size * (inputs + size), f"a recurrent layer of {size:,} units")
         self.cell: nn.Module = orthogonal(make, 1.0, generator)
         self.is_lstm = kind == "lstm"
@@ -43,21 +61,33 @@ class Recurrence(nn.Module):
 class RecurrentPolicy(nn.Module):
     """An `encoder`, then `memories`, then `heads`, an `MlpPolicy` with the other keywords.
 
-    Actor and critic each have a memory of their own unless they are `shared`.
+    Unless they are `shared`, the actor's memories come first, and then as many of the critic's.
     """
+
+    critic_only: tuple[str, ...] = ()
+    actor_columns: Tensor | None
+    depth = 1
 
     def __init__(
         self,
-        encoder: Encoder,
+        encoder: Encoder | OwnEncoder,
         action_space: Space,
         recurrent: str = "lstm",
         recurrent_size: int = 64,
+        recurrent_layers: int = 1,
+        critic_only: Sequence[str] = (),
         **heads: Any,
     ) -> None:
         super().__init__()
+        require_own_critic(heads.get("shared", False), critic_only=critic_only or None)
+        self.critic_only, self.depth = tuple(critic_only), recurrent_layers
+        columns = actor_columns(encoder.feature_space(), critic_only)
+        self.register_buffer("actor_columns", columns, persistent=False)
+        towers = [encoder.width if columns is None else len(columns), encoder.width]
         memories = [
-            Recurrence(encoder.width, recurrent_size, recurrent, heads.get("generator"))
-            for _ in range(1 if heads.get("shared") else 2)
+            Recurrence(width, recurrent_size, recurrent, heads.get("generator"))
+            for inputs in towers[: 1 if heads.get("shared") else 2]
+            for width in [inputs] + [recurrent_size] * (recurrent_layers - 1)
         ]
         self.encoder, self.memories = encoder, nn.ModuleList(memories)
         self.heads = MlpPolicy(vector_space(recurrent_size), action_space, **heads)
@@ -65,9 +95,16 @@ class RecurrentPolicy(nn.Module):
 
     def forward(self, observations: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, ...]:
         inputs, heads = self.encoder(observations), self.heads
-        pairs = zip(self.memories, state.chunk(len(self.memories), 1), strict=True)
-        outputs, states = zip(*(memory(inputs, own, starts) for memory, own in pairs), strict=True)
-        features = [heads.trunk(each) for each in outputs]
+        states, features = [*state.chunk(len(self.memories), 1)], []
+        for first in range(0, len(self.memories), self.depth):
+            outputs = inputs if first else select(inputs, self.actor_columns)
+            for i in range(first, first + self.depth):
+                outputs, states[i] = self.memories[i](outputs, states[i], starts)
+            features.append(heads.trunk(outputs))
         assert heads.critic is not None
         values = heads.critic(features[-1]).squeeze(-1)
         return *heads.act(features[0]), values, torch.cat(states, 1)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["_buffers"].setdefault("actor_columns")  # absent from an earlier release's pickle
+        super().__setstate__(state)

@@ -17,7 +17,7 @@ from pyacrl.files import PathLike, write_atomically
 from pyacrl.networks.encoding import encode
 from pyacrl.networks.mlp import flat
 from pyacrl.networks.protocol import run_policy
-from pyacrl.spaces import ActionDecoder, likeliest, observation_parts, one_hot
+from pyacrl.spaces import ActionDecoder, Part, likeliest, observation_parts, one_hot
 from pyacrl.training.agent import Agent
 
 _OPSET = 18
@@ -33,7 +33,9 @@ class _Greedy(nn.Module):
         self._observed, self._acted = buffer.observation_layout, buffer.action_layout
         self._is_masked, self._has_critic = buffer.is_masked, agent.config.has_critic
         self._moments = [_constant(each) for each in (encoding.mean, encoding.scale)]
-        self._codes = [[*map(_constant, part.codes)] for part in self._observed.parts]
+        parts = self._observed.parts
+        self._codes = [[*map(_constant, x.codes)] for x in parts if not _is_unseen(x, agent)]
+        self._unseen = [_is_unseen(part, agent) and part.end - part.begin for part in parts]
         self._decode = ActionDecoder(agent.envs.single_action_space, "cpu")
         # ONNX runtimes have few operations for the narrow types.
         self._dtype = torch.float32 if np.can_cast(self._observed.dtype, "f4") else torch.float64
@@ -45,6 +47,9 @@ class _Greedy(nn.Module):
         if self._codes:
             pairs = zip(map(flat, inputs), self._codes, strict=False)
             columns = [one_hot(x.long(), *codes) if codes else x for x, codes in pairs]
+            for i, width in enumerate(self._unseen):
+                if width:
+                    columns.insert(i, inputs[0].new_zeros((inputs[0].shape[0], width)))
             stored = torch.cat([each.to(self._dtype) for each in columns], 1)
         features = encode(stored, self._observed, *self._moments)
         memory = (rest[-2], rest[-1].unsqueeze(0)) if len(rest) >= 2 else None
@@ -60,6 +65,8 @@ def _examples(agent: Agent[Any]) -> dict[str, Tensor]:
     """The model's inputs by name, for a batch of two."""
     buffer, examples = agent.buffer, {}
     for part in observation_parts(agent.envs.single_observation_space):
+        if _is_unseen(part, agent):
+            continue
         name = ".".join(["observation", *map(str, part.path)])
         if name in examples:
             raise ValueError(f"two arrays of the observation would both be called {name}")
@@ -99,6 +106,10 @@ def export_onnx(agent: Agent[Any], path: PathLike) -> None:
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
     write_atomically(path, model.SerializeToString())
+
+
+def _is_unseen(part: Part, agent: Agent[Any]) -> bool:
+    return bool(part.path) and part.path[0] in getattr(agent.policy, "critic_only", ())
 
 
 def _constant(array: Any) -> Tensor | None:

@@ -52,7 +52,17 @@ class Agent(Generic[ConfigType]):
     is_capturable: ClassVar[bool] = True  # the update never asks the host what to do next
     descends_actor: ClassVar[bool] = True  # or else the optimiser moves the critic alone
 
-    def __init__(self, env: EnvLike, *, policy: nn.Module | None = None, **settings: Any) -> None:
+    def __init__(
+        self,
+        env: EnvLike,
+        *,
+        policy: nn.Module | None = None,
+        encoder: nn.Module | None = None,
+        **settings: Any,
+    ) -> None:
+        if policy is not None and encoder is not None:
+            raise ValueError("encoder goes in front of the default network, so not with policy=")
+        self._has_own_encoder = encoder is not None
         self.env_source, self.ranks = env, self._join(settings.get("distributed", True))
         self._progress, self._learning = Progress(), threading.Lock()
         me = weakref.proxy(self)  # so that dropping an agent frees its memory at once
@@ -62,7 +72,7 @@ class Agent(Generic[ConfigType]):
                 self._config: ConfigType = config
                 count = config.num_envs // self.ranks.size * getattr(config, "num_workers", 1)
                 require_makeable(env, config.vectorization_mode, count, config.env_kwargs)
-                parts = me, self.trainer_class, config, env, policy, self.ranks
+                parts = me, self.trainer_class, config, env, policy, encoder, self.ranks
                 built = assembly.assemble(*parts, lambda *words: me.say(*words), undo)
             undo.pop_all()
         self.trainer, self.device_reason, self._job = built
@@ -310,7 +320,7 @@ class Agent(Generic[ConfigType]):
                 "settings": dataclasses.asdict(self.config),
                 **saving.describe_env(self.trainer.batch, self.env_source),
                 "is_masked": self.buffer.is_masked,
-                "network": "default" if self._has_default_network() else "own",
+                "network": self._kind_of_network(),
                 **self.trainer.state_dict(),
                 "progress": self._progress.state_dict(),
             }
@@ -364,8 +374,10 @@ class Agent(Generic[ConfigType]):
         most = self.config.threads or min(torch.get_num_threads(), self._job.threads)
         return placement.torch_threads(self._job._replace(threads=most))
 
-    def _has_default_network(self) -> bool:
-        return self._default_network == watch.signature(self.policy)
+    def _kind_of_network(self) -> str:
+        if self._default_network != watch.signature(self.policy):
+            return "own"
+        return "own encoder" if self._has_own_encoder else "default"
 
     def _remember_statistics(self) -> None:
         if self.num_timesteps:

@@ -79,6 +79,7 @@ def assemble(
     config: Config,
     env: EnvLike,
     policy: nn.Module | None,
+    encoder: nn.Module | None,
     ranks: Ranks,
     say: Say,
     undo: contextlib.ExitStack,
@@ -97,13 +98,13 @@ def assemble(
     if batch.num_envs != count:  # a function has made a batch of its own size
         config = _with_count(config, batch.num_envs, ranks, is_given=config.num_envs > ranks.size)
     batch.probe(seed)
-    is_default = policy is None
+    is_default = policy is None and encoder is None
     if policy is None:
         with contextlib.ExitStack() as on_cpu:
             if torch.get_default_device().type != "cpu":
                 on_cpu.enter_context(torch.device("cpu"))
             policy = default_policy(
-                config, batch.observation_space, batch.action_space, seeds.weights
+                config, batch.observation_space, batch.action_space, seeds.weights, encoder
             )
 
     job = _job(algorithm, config, batch, policy, is_default)

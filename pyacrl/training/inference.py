@@ -1,6 +1,7 @@
 """Actions and values for observations that users pass in."""
 
 import threading
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,9 @@ class Player:
         return outputs + np.exp(log_stds) * random.standard_normal(outputs.shape)
 
     def predict(self, observation: Any, given_masks: Any, starts: Any, random: Random) -> Array:
-        batch, is_single, device = _as_batch(self._layout, observation)
+        optional = self._network.critic_only if isinstance(observation, Mapping) else ()
+        absent = [key for key in optional if key not in observation]
+        batch, is_single, device = _as_batch(self._layout, observation, absent)
         allowed, layout = None, self._network.actions
         if given_masks is not None:
             if not layout.choices:
@@ -54,15 +57,28 @@ class Player:
                 f"{self._batch.name} has action masks, so predict() needs action_masks=, such "
                 "as info['action_mask']; a mask of ones allows every action"
             )
-        return _like(self._decode(self.choose(batch, allowed, starts, random)), is_single, device)
+        actions = self._decode(self.choose(batch, allowed, starts, random))
+        if optional and self._network.state_size:
+            self._thread.missed = self._missed(len(batch), starts) | bool(absent)
+        return _like(actions, is_single, device)
 
     def value(self, observation: Any, starts: Any, reward_scale: float) -> Array:
         batch, is_single, device = _as_batch(self._layout, observation)
         values = self._network.encoding.place.empty(len(batch), FLOAT32)
         self._network.values(self._placed(batch), values, None, self._memory(len(batch), starts))
+        if self._network.critic_only and self._missed(len(batch), starts).any():
+            raise ValueError(
+                "the critic's memory has missed part of this episode: for value(), give "
+                f"predict() the critic_only keys too ({', '.join(self._network.critic_only)})"
+            )
         if not np.isfinite(values := to_numpy(values)).all():
             raise ValueError("the critic's output is not finite")
         return _like(values / reward_scale, is_single, device)
+
+    def _missed(self, count: int, starts: Any) -> Array:
+        """The episodes in which a recurrent critic has gone without its own keys."""
+        goes_on = np.broadcast_to(~HOST.cast(starts, BOOL, "episode_start"), count)
+        return goes_on & getattr(self._thread, "missed", False) if goes_on.any() else goes_on
 
     def _placed(self, observations: Array) -> Array:
         place = self._network.encoding.place
@@ -92,9 +108,13 @@ def require_sound(layout: Layout, observations: Array) -> None:
         raise ValueError("the observation is not finite")
 
 
-def _as_batch(layout: Layout, observation: Any) -> tuple[Array, bool, Any]:
+def _as_batch(
+    layout: Layout, observation: Any, absent: Collection[str] = ()
+) -> tuple[Array, bool, Any]:
     """Also whether it was one observation, and its device if it was a tensor."""
     part = layout.parts[0] if layout.parts else None
+    if absent:
+        part = next(each for each in layout.parts if each.path[0] not in absent)
     first = part.find(observation) if part else observation
     array = to_numpy(first, part.name if part else "the observation")
     shape = part.shape if part else layout.shape
@@ -104,7 +124,8 @@ def _as_batch(layout: Layout, observation: Any) -> tuple[Array, bool, Any]:
             f"{part.name if part else 'the observation'} must have shape {shape}, "
             f"or that with a batch axis first, not {array.shape}"
         )
-    stored = layout.stored(observation if part else array, () if is_single else array.shape[:1])
+    axes = () if is_single else array.shape[:1]
+    stored = layout.stored(observation if part else array, axes, HOST, absent)
     require_sound(layout, stored)
     return (
         stored[None] if is_single else stored,

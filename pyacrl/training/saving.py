@@ -100,7 +100,14 @@ class Checkpoint:
 
     def arguments(self, env: EnvLike | None, policy: nn.Module | None, changes: Tree) -> Tree:
         """For the constructor of an agent that this fits."""
-        if policy is None and self.tree["network"] != "default":
+        changes = dict(changes)
+        encoder = changes.pop("encoder", None)
+        if policy is None and encoder is None and self.tree["network"] == "own encoder":
+            raise TypeError(
+                f"{self.path} was saved with an encoder of your own, and a checkpoint holds no "
+                "code: in Python, pass load() a module of the same shape as encoder="
+            )
+        if policy is None and self.tree["network"] == "own":
             raise TypeError(
                 f"{self.path} was saved with a network of your own or a changed one, and a "
                 "checkpoint holds no code: in Python, pass load() a module of the same shape as "
@@ -125,7 +132,11 @@ class Checkpoint:
         env = self._env(settings) if env is None else env
         if isinstance(env, NativeVectorEnv) and "env_kwargs" not in changes:
             kept["env_kwargs"] = {}  # which the saved task holds already
-        return kept | {"env": env, "policy": policy}
+        return (
+            kept
+            | {"env": env, "policy": policy}
+            | ({} if encoder is None else {"encoder": encoder})
+        )
 
     def with_schedules_for(self, changes: Tree) -> Tree:
         """The tree. A rate that is given anew, or with a new budget, starts its schedule again."""

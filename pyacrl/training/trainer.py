@@ -122,7 +122,7 @@ class Trainer:
         """Noise goes on in the same run, and episodes too on the same envs and as many ranks."""
         learner, ranks, steps = self.learner, self._ranks, state["progress"]["steps"]
         learner.network.load_state_dict(state["policy"])
-        for name in state.get("frozen", ()) if state["network"] == "default" else ():
+        for name in state.get("frozen", ()) if state["network"] != "own" else ():
             learner.network.policy.get_parameter(name).requires_grad_(False)
         learner.refresh()
         learner.load_state_dict(state["optimizer"])
