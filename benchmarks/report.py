@@ -109,6 +109,8 @@ def _describe(workload: Workload) -> str:
     if not workload.env_id or workload.n_steps == 1:  # no training: the name says it all
         return ""
     parts = [workload.env_id, f"{workload.num_envs} envs x {workload.n_steps} steps"]
+    if workload.agents > 1:
+        parts.insert(0, f"{workload.agents} agents")
     if workload.batch_size:
         parts.append(f"{workload.n_epochs} epochs x batch {workload.batch_size}")
     parts.append(f"{'-'.join(map(str, workload.hidden))} {workload.activation}")

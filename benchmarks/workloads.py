@@ -26,10 +26,11 @@ class Workload:
     hidden: tuple[int, ...] = (64, 64)
     activation: str = "tanh"
     target: float | None = None
+    agents: int = 1  # that each do that work
 
     @property
     def steps(self) -> int:
-        return self.num_envs * self.n_steps
+        return self.agents * self.num_envs * self.n_steps
 
     @property
     def settings(self) -> dict[str, int]:
@@ -88,6 +89,14 @@ SUITES = {
     "torch": Suite(
         [replace(workload, target=1.5 if workload.name == "big" else 2) for workload in PPO],
         [Contender("pyacrl (torch)", "with_pyacrl.ppo_torch"), SB3_PPO],
+        flops=True,
+    ),
+    "population": Suite(
+        [replace(PPO[0], name="32-small", agents=32)],
+        [
+            Contender("pyacrl", "with_pyacrl.population"),
+            Contender("rejax under vmap", "with_rejax.population", ("rejax",), jax=True),
+        ],
         flops=True,
     ),
     "a2c": Suite(

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from pyacrl.runs.exporting import export_onnx
     from pyacrl.training.agent import Agent
     from pyacrl.training.metrics import Metrics
+    from pyacrl.training.population import Population
 
 __all__ = [
     "A2C",
@@ -39,6 +40,7 @@ __all__ = [
     "Agent",
     "Metrics",
     "MlpPolicy",
+    "Population",
     "RolloutBuffer",
     "export_onnx",
     "gae",
@@ -66,6 +68,7 @@ _HOMES = {
     "Agent": "training.agent",
     "Metrics": "training.metrics",
     "MlpPolicy": "networks.mlp",
+    "Population": "training.population",
     "RolloutBuffer": "rollout.buffer",
     "gae": "returns",
     "monte_carlo_advantage": "returns",

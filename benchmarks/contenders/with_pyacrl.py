@@ -8,8 +8,8 @@ from benchmarks.timing import Job, Learner, repeat
 from benchmarks.workloads import GAE_LAMBDA, GAMMA, Workload
 
 
-def learner(workload: Workload, seed: int = 0, algorithm: str = "PPO", **options: Any) -> Learner:
-    agent = getattr(pyacrl, algorithm)(
+def make_agent(workload: Workload, seed: int, algorithm: str = "PPO", **options: Any) -> Any:
+    return getattr(pyacrl, algorithm)(
         workload.env_id,
         num_envs=workload.num_envs,
         hidden=workload.hidden,
@@ -18,6 +18,10 @@ def learner(workload: Workload, seed: int = 0, algorithm: str = "PPO", **options
         **workload.settings,
         **{"device": "cpu", "engine": "fused"} | options,
     )
+
+
+def learner(workload: Workload, seed: int = 0, algorithm: str = "PPO", **options: Any) -> Learner:
+    agent = make_agent(workload, seed, algorithm, **options)
 
     def job(rollouts: int) -> None:
         expected = agent.num_timesteps + rollouts * workload.steps
@@ -29,6 +33,17 @@ def learner(workload: Workload, seed: int = 0, algorithm: str = "PPO", **options
 
 def ppo(workload: Workload, **options: Any) -> Job:
     return learner(workload, **options)[0]
+
+
+def population(workload: Workload) -> Job:
+    agents = pyacrl.Population(make_agent(workload, seed) for seed in range(workload.agents))
+
+    def job(rollouts: int) -> None:
+        expected = sum(agent.num_timesteps for agent in agents) + rollouts * workload.steps
+        agents.learn(rollouts * workload.steps // workload.agents)
+        assert sum(agent.num_timesteps for agent in agents) == expected
+
+    return job
 
 
 def ppo_torch(workload: Workload) -> Job:

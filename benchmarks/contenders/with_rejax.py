@@ -13,14 +13,16 @@ from benchmarks.timing import Job, Learner
 from benchmarks.workloads import Workload
 
 
-def learner(workload: Workload, seed: int = 0) -> Learner:
-    assert workload.batch_size and workload.steps % workload.batch_size == 0
+def _algorithm(workload: Workload) -> tuple[Any, Any]:
+    """And its training loop."""
+    rollout = workload.num_envs * workload.n_steps
+    assert workload.batch_size and rollout % workload.batch_size == 0
     algorithm = rejax.PPO.create(
         env=workload.env_id,
         num_envs=workload.num_envs,
         num_steps=workload.n_steps,
         num_epochs=workload.n_epochs,
-        num_minibatches=workload.steps // workload.batch_size,
+        num_minibatches=rollout // workload.batch_size,
         agent_kwargs={"hidden_layer_sizes": workload.hidden, "activation": workload.activation},
         ent_coef=0.0,
         max_grad_norm=0.5,
@@ -33,6 +35,11 @@ def learner(workload: Workload, seed: int = 0) -> Learner:
     def train(state: Any, rollouts: int) -> Any:
         return jax.lax.fori_loop(0, rollouts, lambda _, s: algorithm.train_iteration(s), state)
 
+    return algorithm, train
+
+
+def learner(workload: Workload, seed: int = 0) -> Learner:
+    algorithm, train = _algorithm(workload)
     state = algorithm.init_state(jax.random.PRNGKey(seed))
     compiled = jax.jit(train).lower(state, 1).compile()
 
@@ -51,3 +58,17 @@ def learner(workload: Workload, seed: int = 0) -> Learner:
 
 def ppo(workload: Workload) -> Job:
     return learner(workload)[0]
+
+
+def population(workload: Workload) -> Job:
+    algorithm, train = _algorithm(workload)
+    states = jax.vmap(algorithm.init_state)(
+        jax.random.split(jax.random.PRNGKey(0), workload.agents)
+    )
+    compiled = jax.jit(jax.vmap(train, (0, None))).lower(states, 1).compile()
+
+    def job(rollouts: int) -> None:
+        nonlocal states
+        states = jax.block_until_ready(compiled(states, rollouts))
+
+    return job

@@ -134,7 +134,7 @@ void Arrays::require_same_device(const Arrays& other) const {
 
 Executor Arrays::executor(int threads) const {
   require(threads >= 1, "threads must be at least 1");
-  Executor executor{.threads = std::min(threads, kMaxThreads), .run_on_pool = run_on_pool};
+  Executor executor{.threads = std::min(threads, thread_limit), .run_on_pool = run_on_pool};
   executor.device = device_.value_or(-1);
   if (executor.device >= 0) {
     const py::object stream = torch_function("torch.cuda", "current_stream")(executor.device);

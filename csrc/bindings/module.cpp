@@ -3,6 +3,7 @@
 
 #include "bindings/bindings.h"
 #include "runtime/device.h"
+#include "runtime/thread_pool.h"
 
 #ifdef PYACRL_MODULE_USES_CUDA
 const bool pyacrl::kModuleUsesCuda = true;
@@ -34,6 +35,9 @@ PYBIND11_MODULE(PYACRL_MODULE_NAME, module) {
   watch_main_thread();
   module.def("supported_instruction_sets", supported_instruction_sets);
   module.def("check_device", check_device, py::arg("ordinal"));
+  module.def(
+      "limit_threads", [](int most) { thread_limit = std::clamp(most, 1, kMaxThreads); },
+      py::arg("most"));
 #define PYACRL_QUOTED(name) #name,
   const auto as_tuple = [](std::initializer_list<const char*> names) {
     py::list list;

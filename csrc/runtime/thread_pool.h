@@ -13,6 +13,9 @@ constexpr int useful_threads(Index tasks, int threads) {
   return int(ceil_div(tasks, ceil_div(tasks, threads)));
 }
 
+// The most threads that calls from this one may use, for a caller that shares out the cores itself.
+inline thread_local int thread_limit = kMaxThreads;
+
 // Runs one task or more, each once, and returns when all are done. Tasks must not throw.
 void run_on_pool(const Tasks& tasks, int threads, Interrupt* interrupt);
 

@@ -1,0 +1,136 @@
+"""Many agents that train at once, each as it would alone."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self, overload
+
+import torch
+
+from pyacrl import checks, machine
+from pyacrl.training import torch_modes
+from pyacrl.training.agent import Agent
+from pyacrl.training.metrics import Metrics
+from pyacrl.training.side_by_side import SideBySide
+from pyacrl.training.trainer import Trainer
+
+Member = Agent[Any]
+MemberCallback = Callable[[Member, Metrics], object]
+# Trains an agent, with the function that it is given among the callbacks.
+Training = Callable[[Member, list[Callable[[Metrics], object]]], object]
+
+
+class Population(Sequence[Member]):
+    """Agents that may differ in anything. It is a sequence of them.
+
+    Those that train in native code alone take a core each, `at_once` of them at most. The others
+    train in turn on the calling thread, since Python's lock and its global generators are shared.
+    """
+
+    def __init__(self, agents: Iterable[Member], *, at_once: int | None = None) -> None:
+        self._agents = tuple(agents)
+        self._at_once = None if at_once is None else checks.integer("at_once", at_once)
+        if not self._agents:
+            raise ValueError("a population needs at least one agent")
+        for agent in self._agents:
+            if not isinstance(agent, Agent):
+                raise TypeError(f"a population holds agents, not {agent!r}")
+            if agent.ranks.size > 1:
+                raise ValueError("under torchrun, a population's agents need distributed=False")
+        self._require_apart()
+
+    @overload
+    def __getitem__(self, index: int) -> Member: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Member]: ...
+    def __getitem__(self, index: int | slice) -> Member | Sequence[Member]:
+        return self._agents[index]
+
+    def __len__(self) -> int:
+        return len(self._agents)
+
+    def learn(
+        self,
+        steps: int | None = None,
+        callback: MemberCallback | Sequence[MemberCallback] | None = None,
+    ) -> Self:
+        """Each agent's own `learn`. `callback(agent, metrics)` runs on the calling thread, while
+        that agent waits. False from it stops that agent.
+        """
+        return self.train(lambda agent, watch: agent.learn(steps, watch), callback)
+
+    def train(
+        self,
+        training: Training,
+        callback: MemberCallback | Sequence[MemberCallback] | None = None,
+    ) -> Self:
+        """`learn`, by a function of yours: `training(agent, callbacks)` passes those to `learn`.
+
+        An agent that fails holds up no other. The first one's error is raised at the end.
+        """
+        given = callback if isinstance(callback, list | tuple) else [callback]
+        callbacks: list[Any] = [each for each in given if each is not None]
+        if not all(map(callable, callbacks)):
+            raise TypeError(f"callback must be a function of agent and metrics, not {callback!r}")
+        self._require_apart()
+        errors: dict[int, Exception] = {}
+        crew = SideBySide(machine.thread_count(None), self._at_once)
+
+        def ask(function: MemberCallback, agent: Member, metrics: Metrics) -> object:
+            return crew.on_caller(functools.partial(function, agent, metrics))
+
+        def train_one(index: int, *own: Callable[[Metrics], object]) -> None:
+            watchers = [functools.partial(ask, each, self[index]) for each in callbacks]
+            try:
+                training(self[index], [*watchers, *own])
+            except Exception as error:
+                errors[index] = error
+
+        native = [i for i, agent in enumerate(self) if _is_all_native(agent)]
+        native = native if min(len(native), crew.width) > 1 else []
+        with contextlib.ExitStack() as undo:
+            # These are the whole process's, so threads that each set and restored them would race.
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            undo.enter_context(torch_modes.acting(torch.device("cpu"), "float32"))
+            crew.run([functools.partial(train_one, i, lambda _: crew.goes_on()) for i in native])
+        for index in sorted({*range(len(self))} - {*native}):
+            train_one(index)
+        if errors:
+            raise self._first_of(errors)
+        return self
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as closing:
+            for agent in self:
+                closing.callback(agent.close)
+
+    def _require_apart(self) -> None:
+        owners: dict[tuple[str, int], int] = {}
+        for index, agent in enumerate(self):
+            for part in _parts(agent):
+                if (owner := owners.setdefault(part, index)) != index:
+                    raise ValueError(
+                        f"agents {owner} and {index} share their {part[0]}, so neither would "
+                        "train as it does alone: give each its own"
+                    )
+
+    def _first_of(self, errors: dict[int, Exception]) -> Exception:
+        first, *others = sorted(errors)
+        error = errors[first]
+        error.add_note(f"in agent {first} of the population (seed {self[first].config.seed})")
+        if others:
+            error.add_note(f"(also failed: {', '.join(f'agent {i}' for i in others)})")
+        return error
+
+
+def _is_all_native(agent: Member) -> bool:
+    """CUDA graphs are captured under process-wide modes, so agents on a card take turns too."""
+    trainer = agent.trainer
+    is_plain = type(trainer) is Trainer and agent.descends_actor and agent.device.type == "cpu"
+    return is_plain and agent.engine == "fused" and trainer.collector.is_native
+
+
+def _parts(agent: Member) -> Iterator[tuple[str, int]]:
+    """What training changes. Frozen weights may well be shared."""
+    yield from (("envs", each) for each in agent.trainer.batch.identity)
+    yield from (("weights", id(each)) for each in agent.policy.parameters() if each.requires_grad)
