@@ -37,7 +37,8 @@ std::unique_ptr<BoundKernelEnvs> make_envs(const BoundEnvType& bound,
                        arrays.get<std::uint64_t>(streams, "streams", Index(count) * Pcg64::kWords),
                        arrays.get<std::int32_t>(elapsed, "elapsed", count),
                        arrays.get<std::uint8_t>(ended, "ended", count),
-                       arrays.get<double>(fault, "fault", 1)};
+                       arrays.get<double>(fault, "fault", 1),
+                       nullptr};
   envs->batch = type->make(to_numbers(keywords, type->description.keywords), state);
   const DType dtype = type->observation_classes ? DType::i64 : DType::f32;
   envs->shape = {

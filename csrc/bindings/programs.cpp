@@ -44,6 +44,7 @@ std::unique_ptr<BoundProgramEnvs> make_envs(
   if (named.contains("masks")) bind(program.masks, "masks", Index(count) * action_choices);
   bind(program.infos, "infos", Index(count) * info_size);
   bind(program.final_infos, "final_infos", Index(count) * info_size);
+  bind(program.tally, "tally", Index(count) * (1 + 2 * info_size));
   bind(program.elapsed, "elapsed", count);
   bind(program.ended, "ended", count);
   bind(program.fault, "fault", 1);

@@ -130,6 +130,7 @@ void ProgramDriver::advance(const Step& step, Index env, PyacrlEnvCall& call) {
   std::memcpy(static_cast<char*>(step.final_observations) + env * bytes,
               static_cast<char*>(step.observations) + env * bytes, bytes);
   std::copy_n(program.infos + infos, program.info_size, program.final_infos + infos);
+  tally_episode(program.tally, env, program.infos + infos, program.info_size, elapsed);
   restart(env, step.observations);
 }
 

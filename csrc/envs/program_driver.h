@@ -21,7 +21,8 @@ struct Program {
   Index info_size;
   std::uint8_t* masks;          // [count, action_choices], or null
   double *infos, *final_infos;  // [count, info_size]; the second holds where an episode ended
-  std::int32_t* elapsed;        // these three as an EnvState's
+  double* tally;                // these four as an EnvState's
+  std::int32_t* elapsed;
   std::uint8_t* ended;
   double* fault;
 };

@@ -8,6 +8,7 @@ from typing import Any, Self
 from gymnasium.vector import VectorEnv
 
 from pyacrl.arrays import HOST, Array, Place
+from pyacrl.envs.tally import Tally
 from pyacrl.spaces import action_layout, observation_layout
 
 Vector = VectorEnv[Any, Any, Any]
@@ -45,6 +46,7 @@ class EnvBatch(abc.ABC):
     # Where wrappers change them for training: the last step's own rewards and endings.
     scores: Array | None = None
     game_ends: Array | None = None
+    tally: Tally  # of the last infos of the episodes that its steps have ended
 
     def __init__(self, envs: Vector) -> None:
         self.envs, self.num_envs = envs, envs.num_envs

@@ -10,6 +10,7 @@ import numpy as np
 
 from pyacrl.arrays import BOOL, FLOAT32, Array, copy_arrays, to_numpy
 from pyacrl.envs.batch import EnvBatch, EnvsMoved
+from pyacrl.envs.tally import Totals
 from pyacrl.networks.network import Memory, Network
 from pyacrl.rollout.buffer import RolloutBuffer
 from pyacrl.rollout.relay import Relay
@@ -28,6 +29,7 @@ class Collector:
     """Owns what goes from one rollout into the next: episodes under way, memory and noise."""
 
     has_fixed_size = True
+    _horizon = math.inf  # episodes count if they begin within this many steps of a reset
 
     def __init__(
         self,
@@ -42,6 +44,7 @@ class Collector:
         self._target = self._make_target()
         self._seed: int | None = seed  # for the first reset only
         self._is_in_step = False  # the envs are where the last rollout left them
+        self._infos: Totals = {}
         place, count = buffer.place, batch.num_envs
         is_near = batch.place.name == place.name
         self._relay = None if is_near else Relay(batch.place, self._target)
@@ -76,13 +79,14 @@ class Collector:
         if not self._is_in_step:
             self.batch.reset(self._seed)
             self._seed = None
+            self._clear_tally()
             for array in self._carried.values():
                 array[...] = 0
         self._is_in_step = False
 
     def end(self) -> None:
         self.batch.end_rollout()
-        self._is_in_step = True
+        self._infos, self._is_in_step = self.batch.tally.take(), True
 
     def collect(self, graphs: Runner) -> int:
         """Returns the env steps taken. A GPU only has the work queued."""
@@ -95,9 +99,9 @@ class Collector:
             fill()
         return self._target.n_steps * self.batch.num_envs
 
-    def ended_infos(self) -> dict[str, tuple[float, int]]:
+    def ended_infos(self) -> Totals:
         """For each number in the last `info` of this rollout's episodes, its sum and its count."""
-        return {}
+        return self._infos
 
     def restart(self) -> None:
         """The next rollout will begin with new episodes."""
@@ -126,6 +130,7 @@ class Collector:
             live = {"observations": self.batch.observations} | self._carried
             copy_arrays(live, episodes["rollout"])
             self._seed, self._is_in_step = None, episodes["is_in_step"]
+            self._clear_tally()
             self.batch.pause()
 
     def _make_target(self) -> RolloutBuffer:
@@ -134,6 +139,10 @@ class Collector:
 
     def _keys(self) -> dict[str, Array]:
         return {"rollout": self.buffer.key}
+
+    def _clear_tally(self) -> None:
+        self.batch.tally.take()
+        self.batch.tally.limit(self._horizon)
 
     def _notice_moves(self) -> None:
         if self.batch.is_paused and self._is_in_step and self.batch.was_moved():

@@ -23,6 +23,7 @@ class EpisodeCollector(Collector):
     def __init__(self, *arguments: Any, longest_episode: int) -> None:
         super().__init__(*arguments)
         self._n_steps, self._longest_episode = self.buffer.n_steps, longest_episode
+        self._horizon = self._n_steps
         self.buffer.gae_lambda = 1.0  # a critic is fitted to the episodes' own returns
 
     def begin(self) -> None:

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from pyacrl import checks
-from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, HOST, to_numpy
+from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, HOST, Array, to_numpy
 from pyacrl.config import Config
 from pyacrl.envs.batch import EnvBatch
 from pyacrl.envs.hosted.streams import seed_global_streams
 from pyacrl.envs.native.batch import NativeBatch
 from pyacrl.envs.opening import EnvLike, is_native, open_batch
-from pyacrl.training.inference import Player, Random, require_sound
+from pyacrl.training.inference import Player, require_sound
 from pyacrl.training.metrics import Progress
 from pyacrl.training.trainer import Trainer
 
@@ -93,13 +93,12 @@ class Evaluator:
                     batch.probe(seed)
                     batch.prepare(HOST, batch.gives_masks)
                 player = Player(learner.network, batch, is_masked)
-                random = None if deterministic else np.random.default_rng(seed)
                 limit = (
                     self._step_limit(batch)
                     if max_steps is None
                     else checks.integer("max_steps", max_steps)
                 )
-                return run_episodes(batch, player, random, episodes, seed, limit)
+                return run_episodes(batch, player, deterministic, episodes, seed, limit)
             except Exception as error:
                 error.add_note(f"while evaluating on {batch.name}")
                 raise
@@ -153,8 +152,35 @@ def own_global_streams(seed: int, device: torch.device) -> Iterator[None]:
         np.random.set_state(states[1])
 
 
+class EpisodeNoise:
+    """A SplitMix64 stream for each episode, so that its actions do not depend on its neighbours."""
+
+    def __init__(self, first_seed: int, count: int) -> None:
+        seeds = np.arange(count, dtype=np.uint64) + np.uint64(first_seed % 2**64)
+        self._states = _mixed(seeds)[:, None]
+
+    def gumbel(self, size: tuple[int, ...]) -> Array:
+        return -np.log(-np.log(self._uniform(size)))
+
+    def standard_normal(self, size: tuple[int, ...]) -> Array:
+        return torch.special.ndtri(torch.from_numpy(self._uniform(size))).numpy()
+
+    def _uniform(self, size: tuple[int, ...]) -> Array:
+        """Never 0 or 1."""
+        strides = np.arange(1, math.prod(size[1:]) + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15
+        states = self._states + strides
+        self._states = states[:, -1:]
+        return ((_mixed(states) >> 12) + 0.5).reshape(size) / 2**52
+
+
+def _mixed(words: Array) -> Array:
+    words = (words ^ words >> 30) * 0xBF58476D1CE4E5B9
+    words = (words ^ words >> 27) * 0x94D049BB133111EB
+    return words ^ words >> 31
+
+
 def run_episodes(
-    batch: EnvBatch, player: Player, random: Random, episodes: int, seed: int, max_steps: int
+    batch: EnvBatch, player: Player, is_greedy: bool, episodes: int, seed: int, max_steps: int
 ) -> Evaluation:
     """Episode i starts from seed + i, however many envs there are.
 
@@ -164,9 +190,12 @@ def run_episodes(
     returns, lengths = np.zeros(episodes + count), np.zeros(episodes + count, np.int64)
     rows = [place.zeros(count, x) for x in (FLOAT64 if place is HOST else FLOAT32, BOOL, BOOL)]
     start, patience = time.monotonic(), _SILENCE
+    batch.tally.take()
     for first in range(0, episodes, count):
         batch.reset(seed + first)
         playing, starts = np.arange(first, first + count) < episodes, np.ones(count, bool)
+        random: Any = None if is_greedy else EpisodeNoise(seed + first, count)
+        batch.tally.limit(np.where(playing, math.inf, 0))
         for step in range(max_steps):
             observations, masks = to_numpy(batch.observations), batch.masks
             require_sound(batch.observation_layout, observations)
@@ -178,10 +207,14 @@ def run_episodes(
             if batch.scores is not None:
                 rewards, ends = batch.scores, batch.game_ends
             returns[first : first + count] += np.where(playing, rewards, 0)
-            lengths[first : first + count] += playing
-            playing &= ~ends
-            if not playing.any():
-                break
+            lengths[first : first + count] += (
+                playing if batch.fillers is None else playing & ~batch.fillers
+            )
+            if (playing & ends).any():
+                playing &= ~ends
+                if not playing.any():
+                    break
+                batch.tally.limit(np.where(playing, math.inf, 0))
             if time.monotonic() - start > patience:
                 patience *= 2
                 done = min(first + count, episodes) - playing.sum()
@@ -197,4 +230,5 @@ def run_episodes(
     if not np.isfinite(returns).all():
         episode = np.flatnonzero(~np.isfinite(returns))[0]
         raise ValueError(f"{batch.name} gave a reward that is not finite in episode {episode}")
-    return Evaluation(returns[:episodes], lengths[:episodes])
+    info = {name: total / n for name, (total, n) in sorted(batch.tally.take().items())}
+    return Evaluation(returns[:episodes], lengths[:episodes], info)

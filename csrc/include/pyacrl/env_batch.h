@@ -36,7 +36,20 @@ struct EnvState {
   std::int32_t* elapsed;   // [count]
   std::uint8_t* ended;     // [count]: the episode is over and the env is not yet reset
   double* fault;
+  double* tally;  // [count, 1 + 2 * numbers in an info]; see `tally_episode`
 };
+
+// Adds an episode's last info, in which NaN is an absent number, to its env's row of `tally`. A row
+// holds the steps within which an episode must begin to count, then each number's sum and count.
+PYACRL_HD void tally_episode(double* tally, Index env, const double* info, Index size, int length) {
+  double* row = tally + env * (1 + 2 * size);
+  for (Index k = 0; k < size && row[0] > 0; ++k) {
+    if (info[k] != info[k]) continue;
+    row[1 + 2 * k] += info[k];
+    row[2 + 2 * k] += 1;
+  }
+  row[0] -= length;
+}
 
 enum class Autoreset { next_step, same_step, disabled };
 

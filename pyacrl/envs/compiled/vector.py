@@ -18,6 +18,7 @@ from pyacrl.envs.compiled.program import Program, State
 from pyacrl.envs.native.driven import AUTORESET_MODES, DrivenVectorEnv, parse_mode, parse_time_limit
 from pyacrl.envs.native.infos import final_info
 from pyacrl.envs.native.seeding import seed_from, seed_words
+from pyacrl.envs.tally import RowTally
 from pyacrl.spaces import Layout, Space, action_layout, observation_layout
 
 _STEPS_A_LOOK = 256  # a look at the constants may cost as much as several small steps
@@ -66,6 +67,7 @@ class CompiledVectorEnv(DrivenVectorEnv):
         self.mask_rows = np.ones((count, acted.choices), BOOL) if program.has_masks else None
         self.info_rows = np.full((count, len(program.info_names)), math.nan)
         self.final_info_rows = self.info_rows.copy()  # where each env's last episode ended
+        self.tally = RowTally(program.info_names, count)
         self._final_rows = (
             self.rows.copy() if self.autoreset_mode is AutoresetMode.SAME_STEP else None
         )
@@ -229,6 +231,7 @@ class CompiledVectorEnv(DrivenVectorEnv):
             "action_low": low,
             "action_high": high,
             "final_infos": self.final_info_rows,
+            "tally": self.tally.rows,
             "fault": self._fault,
         }
         self.core = native.cpu().ProgramEnvs(

@@ -14,6 +14,7 @@ from pyacrl.envs.batch import EnvBatch, Vector
 from pyacrl.envs.hosted import logs, statistics
 from pyacrl.envs.hosted.moves import MoveWatch
 from pyacrl.envs.hosted.scores import Scorer, Step
+from pyacrl.envs.tally import HostedTally
 
 NO_MASK = (
     "the agent uses action masks, and the env gave none: "
@@ -28,13 +29,14 @@ _COPIES = itertools.count(1)
 
 
 class HostedBatch(EnvBatch):
+    tally: HostedTally
     _is_remote = False  # asking the envs anything takes their pipes
 
     def __init__(self, envs: Vector, name: str, origin: object, scorer: Scorer | None) -> None:
         """`origin` holds the envs' state, under any wrappers."""
         super().__init__(envs)
         self.name, self._origin, self._watch = name, origin, MoveWatch(origin)
-        self._scorer = scorer
+        self._scorer, self.tally = scorer, HostedTally(self.num_envs)
         self._statistics: statistics.Statistics = {}  # as last seen: workers may die with theirs
         self._logs: set[Path] = set()
         if scorer is not None:
@@ -59,12 +61,16 @@ class HostedBatch(EnvBatch):
     def step(self, actions: Array, rewards: Array, terminated: Array, truncated: Array) -> Array:
         try:
             if not self._watch.is_learning:
-                return self._step(actions, rewards, terminated, truncated)
-            with self._watch.learning_from_step():
-                return self._step(actions, rewards, terminated, truncated)
+                finals = self._step(actions, rewards, terminated, truncated)
+            else:
+                with self._watch.learning_from_step():
+                    finals = self._step(actions, rewards, terminated, truncated)
         except BaseException as error:
             self._fail(error)
             raise
+        if self.tally.steps_left is not None:
+            self.tally.advance(terminated | truncated, self.place)
+        return finals
 
     def end_rollout(self) -> None:
         if self._is_remote and self._statistics:

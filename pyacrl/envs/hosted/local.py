@@ -18,6 +18,7 @@ from pyacrl.envs.hosted import logs
 from pyacrl.envs.hosted.batch import NO_MASK, UNEXPECTED_MASK, HostedBatch
 from pyacrl.envs.hosted.edits import EditLog, Edits, GuardsAttributes
 from pyacrl.envs.hosted.scores import Step, Taps
+from pyacrl.envs.tally import Numbers, numbers_in
 from pyacrl.spaces import ActionDecoder
 
 Env = gymnasium.Env[Any, Any]
@@ -97,6 +98,7 @@ class LocalBatch(HostedBatch):
         self.observations, self.finals = np.zeros((2, count, *layout.shape), layout.dtype)
         self._plain = None if layout.parts else (layout.shape, layout.dtype)
         self._decode, self._first, self._index = ActionDecoder(self.action_space), first, 0
+        self.on_ending: Callable[[int, Numbers], None] = self.tally.add
 
     @property
     def current(self) -> int:
@@ -148,7 +150,7 @@ class LocalBatch(HostedBatch):
             self._mask(i, method, info)
 
     def _step(self, actions: Array, rewards: Array, terminated: Array, truncated: Array) -> Array:
-        actions, finals = self._decode(actions), None
+        actions, finals, infos = self._decode(actions), None, {}
         for i, env, method in self._members:
             self._index = i
             observation, reward, ends, is_cut, info = env.step(actions[i])
@@ -159,12 +161,20 @@ class LocalBatch(HostedBatch):
                 finals = self.finals
                 finals[i] = self.observation_layout.stored(observation, ())
             if ends or is_cut:
+                infos[i] = numbers_in(info)  # now, since the reset may fill the same dict
                 observation, info = env.reset()
+            elif self._scorer is not None:  # a wrapper may hide the end of a game
+                infos[i] = info
             self._observe(i, observation)
             if self.reads_masks or masks.KEY in info:
                 self._mask(i, method, info)
         if self._scorer is not None:
             self._score(Step(rewards, terminated, truncated, {}))
+            is_over: Any = self.game_ends
+            infos = {i: numbers_in(info) for i, info in infos.items() if is_over[i]}
+        for i, numbers in infos.items():
+            if numbers:
+                self.on_ending(i, numbers)
         return finals
 
     def _observe(self, i: int, observation: Any) -> None:

@@ -33,6 +33,10 @@ def _require_lockstep(name: str, settings: dict[str, Any], count: int) -> None:
         raise ValueError(f"{name} has several players, and an agent plays one")
 
 
+def _envs_own(info: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in info.items() if k not in ("env_id", "players", "elapsed_step")}
+
+
 class _PoolScores(FromInfos):
     def take(self, step: Step) -> tuple[Array, Array]:
         return step.info["reward"], (step.info["terminated"] > 0) | step.truncated
@@ -56,6 +60,9 @@ class PoolBatch(VectorBatch):
     def pause(self) -> None:
         super().pause()
         self._is_checked = False
+
+    def _last_infos(self, info: dict[str, Any]) -> Any:
+        return _envs_own(info)
 
     def _copy(self, count: int, seed: int, threads: int | None) -> EnvBatch:
         spec, changes = self._pool.spec, {"num_envs": count, "batch_size": count, "env_seed": []}
@@ -148,6 +155,10 @@ class AtariBatch(VectorBatch):
     @property
     def time_limit(self) -> int:
         return int(self._emulators.settings["max_num_frames_per_episode"])
+
+    def _last_infos(self, info: dict[str, Any]) -> Any:
+        """In same-step mode, ale-py tells only of the game that follows."""
+        return {} if self._mode is AutoresetMode.SAME_STEP else _envs_own(info)
 
     def _copy(self, count: int, seed: int, threads: int | None) -> EnvBatch:
         sizes = {"num_envs": count, "batch_size": 0, "num_threads": _threads(threads, count)}

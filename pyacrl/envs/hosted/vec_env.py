@@ -92,6 +92,9 @@ class VecEnvBatch(VectorBatch):
             scorer = _FromMonitors()
         super().__init__(envs, scorer)
 
+    def _last_infos(self, info: dict[str, Any]) -> Any:
+        return info[_INFOS]
+
     def statistics(self) -> dict[str, Any]:
         return {name: [*map(statistics.moments_of, x)] for name, x in self._running().items()}
 

@@ -94,12 +94,16 @@ class VectorBatch(HostedBatch):
         self.observations = self._stored(observations)
         if place.is_gpu:
             self._read_masks(info)
+            if info.keys() - {"final_obs", masks.KEY}:
+                self._count_infos(info, terminated | truncated)
             return self._stored(info["final_obs"]) if "final_obs" in info else None
 
         ended = terminated | truncated
         step = Step(rewards, terminated, truncated, info, self._ended)
         any_ended = np.count_nonzero(ended) > 0
         finals = self._finals(info, truncated) if any_ended and truncated.any() else None
+        if any_ended and info and self._scorer is None:  # before a reset may fill the same arrays
+            self._count_infos(info, ended)
         if self._mode is AutoresetMode.NEXT_STEP:
             self.fillers, self._ended = self._ended, ended if any_ended else None
         elif self._mode is AutoresetMode.DISABLED and any_ended:
@@ -110,8 +114,19 @@ class VectorBatch(HostedBatch):
                 info = {masks.KEY: np.where(ended[:, None], new, old)}
         if self._scorer is not None:
             self._score(step)
+            is_over: Any = self.game_ends
+            is_over = is_over if step.fillers is None else is_over & ~step.fillers
+            if is_over.any():
+                self._count_infos(step.info, is_over)
         self._read_masks(info)
         return finals
+
+    def _count_infos(self, info: Info, ended: Array) -> None:
+        self.tally.add_batch(self._last_infos(info), ended, self.place)
+
+    def _last_infos(self, info: Info) -> Any:
+        """With no "final_info", a batch's own `info` is of the step, not of any reset in it."""
+        return info.get("final_info", info)
 
     def _send(self, actions: Array) -> Any:
         if not self._copiers:

@@ -23,7 +23,7 @@ class DrivenBatch(EnvBatch):
         super().__init__(envs)
         self.name, self.place, self.device = envs.env_id, envs.place, envs.place.name
         self.gives_masks, self.core, self._moves = envs.has_action_masks, envs.core, -1
-        self.finals = self._new_rows()
+        self.finals, self.tally = self._new_rows(), envs.tally
 
     def probe(self, seed: int) -> None:
         pass

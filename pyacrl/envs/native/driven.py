@@ -14,6 +14,7 @@ from gymnasium.vector.utils import batch_space
 from pyacrl import checks, native
 from pyacrl.arrays import BOOL, Array, Place, to_numpy
 from pyacrl.envs.tables.table import NumpyArray
+from pyacrl.envs.tally import RowTally
 
 # In the order of the native enumeration.
 AUTORESET_MODES = (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED)
@@ -23,6 +24,7 @@ class DrivenVectorEnv(VectorEnv[Array, Array, Array], abc.ABC):
     env_id: str
     place: Place
     core: Any
+    tally: RowTally
     threads: int
     max_episode_steps: int  # -1 for none
     has_action_masks: bool

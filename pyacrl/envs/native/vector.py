@@ -17,12 +17,14 @@ from pyacrl.envs.native.driven import AUTORESET_MODES, DrivenVectorEnv, parse_mo
 from pyacrl.envs.native.kinds import EnvType
 from pyacrl.envs.native.seeding import seed_words
 from pyacrl.envs.tables.table import NumpyArray, Table
+from pyacrl.envs.tally import RowTally
 
 if TYPE_CHECKING:
     import torch
 
 _SETTINGS = ("autoreset_mode", "max_episode_steps", "device", "threads", "render_mode")
 _ARRAYS = ("_variables", "_streams", "_elapsed", "_ended")
+_REBUILT = ("type", "table", "core", "tally", "place", "_infos", "_renderer", "_fault", "own_names")
 _FREE = (
     "metadata",
     "spec",
@@ -86,6 +88,7 @@ class NativeVectorEnv(DrivenVectorEnv):
         self._elapsed = place.zeros(count, np.dtype(np.int32))
         self._ended = place.zeros(count, BOOL)
         self._fault = place.cast([math.inf], FLOAT64, "fault")
+        self.tally = RowTally((), count, place)
         self.core = self._make_core(kind, self.max_episode_steps, self.threads)
         self.seeds: NumpyArray  # the last that each env was given, as words
         self.tags: dict[str, list[Any]] = {}  # the user's own attributes of each env
@@ -231,8 +234,7 @@ class NativeVectorEnv(DrivenVectorEnv):
         } | {name: _as_data(value) for name, value in self.keywords.items()}
 
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = ("type", "table", "core", "place", "_infos", "_renderer", "_fault", "own_names")
-        kept = {name: value for name, value in vars(self).items() if name not in rebuilt}
+        kept = {name: value for name, value in vars(self).items() if name not in _REBUILT}
         return kept | {"place": self.place.name}
 
     def __setstate__(self, kept: dict[str, Any]) -> None:

@@ -47,7 +47,8 @@ class WorkerBatch(RemoteBatch):
     def _step(self, actions: Array, rewards: Array, terminated: Array, truncated: Array) -> Array:
         rows = self.envs.rows
         rows.actions[...] = actions.reshape(rows.actions.shape)
-        self.envs.advance(size := rewards.itemsize)
+        for env, numbers in self.envs.advance(size := rewards.itemsize):
+            self.tally.add(env, numbers)
         rewards[:], terminated[:] = rows.rewards[size], rows.terminated
         truncated[:] = rows.truncated
         return rows.finals if np.count_nonzero(truncated) else None

@@ -18,6 +18,7 @@ from pyacrl.envs.hosted.streams import seed_global_streams
 from pyacrl.envs.hosted.workers.processes import encode, send
 from pyacrl.envs.hosted.workers.rows import MESSAGE, Rows
 from pyacrl.envs.hosted.workers.signals import Bell, Countdown
+from pyacrl.envs.tally import Numbers
 
 
 class Failure(NamedTuple):
@@ -70,6 +71,8 @@ class Member:
         self.batch = LocalBatch(make_seeded, len(span), span.start, count)
         self._own, self._envs = slice(span.start, span.stop), self.batch.envs
         self._envs.autoreset_mode = mode
+        self.endings: list[tuple[int, Numbers]] = []  # of the last step
+        self.batch.on_ending = lambda i, numbers: self.endings.append((span[i], numbers))
 
     def describe(self) -> Description:
         batch, envs = self.batch, self._envs
@@ -100,7 +103,9 @@ class Member:
 
     def advance(self, reward_size: int) -> None:
         self._resume()
+        self.endings.clear()
         self.batch.step(*self._step_rows[reward_size])
+        self._rows.has_endings[self._own.start] = bool(self.endings)
 
     def follow(self, edits: list[Edits]) -> None:
         for log, each in zip(self._envs.edit_logs, edits, strict=True):
@@ -179,6 +184,8 @@ def serve(
                     send(pipe, Failure.of(error, f"env {member.batch.current}"))
                 else:
                     countdown.arrive()
+                    if member.endings:  # only now, since a full pipe waits for the caller
+                        pipe.send_bytes(pickle.dumps(member.endings))
                 continue
             message = pipe.recv_bytes()
             try:

@@ -32,6 +32,7 @@ class Rows:
         )
         self.rewards = {x.itemsize: self._map((count,), x) for x in (FLOAT32, FLOAT64)}
         self.terminated, self.truncated, self.game_ends = self._map((3, count), BOOL)
+        self.has_endings = self._map((count,), BOOL).data  # at a worker's first env: see its pipe
         self.scores = self._map((count,), FLOAT64)
         self.masks = self._map((count, action.choices), BOOL)
 

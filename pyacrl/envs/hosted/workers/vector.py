@@ -20,6 +20,7 @@ from pyacrl.envs.hosted.workers.member import Description, Failure, name_span, s
 from pyacrl.envs.hosted.workers.processes import Processes, encode, send, start_method
 from pyacrl.envs.hosted.workers.rows import MESSAGE, Rows, nameless_file
 from pyacrl.envs.hosted.workers.signals import Bell, Countdown
+from pyacrl.envs.tally import Numbers
 from pyacrl.spaces import action_layout, observation_layout
 
 
@@ -97,8 +98,8 @@ class WorkerEnvs(GuardsAttributes, VectorEnv[Any, Any, Any]):
         self.moves += 1
         return any(self._ask([("restart", seed, reads_masks)] * len(self._spans), _raise_failure))
 
-    def advance(self, reward_size: int) -> None:
-        """One step from the rows and into them."""
+    def advance(self, reward_size: int) -> list[tuple[int, Numbers]]:
+        """One step from the rows and into them. Gives the numbers of the episodes that it ended."""
         with self._talking:
             order, done, workers = self.rows.order, self._countdown.bell, self._workers
             order[0] = reward_size
@@ -107,9 +108,14 @@ class WorkerEnvs(GuardsAttributes, VectorEnv[Any, Any, Any]):
                 bell.ring()
             workers.wait(done.wait)
             vars(self)["moves"] += 1  # past the guard, which costs a microsecond
-            if order[0] == MESSAGE:
+            while order[0] == MESSAGE:  # the others' endings may come before the failure
                 first = multiprocessing.connection.wait(workers.pipes)[0]
                 _raise_failure(workers.receive(workers.pipes.index(first)))
+            endings, has_endings = [], self.rows.has_endings
+            for index, span in enumerate(self._spans):
+                if has_endings[span.start]:
+                    endings += workers.receive(index)
+            return endings
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         if not isinstance(seed, list | tuple):
