@@ -21,15 +21,21 @@ struct BoundLearner {
 
 BoundOptimizerSettings make_optimizer_settings(bool adam, double beta1, double beta2, double eps,
                                                double max_grad_norm, py::handle steps,
-                                               py::handle schedule) {
+                                               py::handle schedule, py::handle steering,
+                                               double weight_decay, bool decoupled) {
+  require(weight_decay >= 0, "weight_decay must not be negative");
   BoundOptimizerSettings bound;
-  bound.settings = {adam,
-                    beta1,
-                    beta2,
-                    eps,
-                    max_grad_norm,
-                    bound.arrays.get<double>(steps, "steps", 1),
-                    bound.arrays.records<Schedule>(schedule, "schedule", 1)};
+  bound.settings = {
+      adam,
+      decoupled,
+      beta1,
+      beta2,
+      eps,
+      max_grad_norm,
+      weight_decay,
+      bound.arrays.get<double>(steps, "steps", 1),
+      bound.arrays.records<Schedule>(schedule, "schedule", 1),
+      steering.is_none() ? nullptr : bound.arrays.records<Steering>(steering, "steering", 1)};
   return bound;
 }
 
@@ -84,6 +90,7 @@ void iterate(BoundLearner& bound, BoundEnvs& bound_envs, py::handle observations
 
 void plan(BoundStorage& storage, const BoundOptimizerSettings& optimizer, double kl_limit,
           py::handle measured, py::handle out) {
+  require(optimizer.settings.weight_decay == 0, "a plan has no place for weight_decay");
   storage.arrays.require_same_device(optimizer.arrays);
   Arrays call = Arrays::beside(storage.arrays);
   const float* from = call.get<const float>(measured, "measured", kPlanSize);
@@ -98,7 +105,8 @@ void plan(BoundStorage& storage, const BoundOptimizerSettings& optimizer, double
 void bind_learner(py::module_& module) {
   py::class_<BoundOptimizerSettings>(module, "OptimizerSettings", py::module_local())
       .def(py::init(&make_optimizer_settings), py::kw_only(), "adam"_a, "beta1"_a, "beta2"_a,
-           "eps"_a, "max_grad_norm"_a, "steps"_a, "schedule"_a);
+           "eps"_a, "max_grad_norm"_a, "steps"_a, "schedule"_a, "steering"_a = py::none(),
+           "weight_decay"_a = 0.0, "decoupled"_a = false);
   py::class_<UpdateSettings>(module, "UpdateSettings", py::module_local())
       .def(py::init(&make_update_settings), py::kw_only(), "epochs"_a, "batch_size"_a, "kl_limit"_a,
            "use_ratio"_a, "normalize_advantage"_a, "clip_range_vf"_a, "ent_coef"_a, "vf_coef"_a);

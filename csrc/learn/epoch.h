@@ -12,7 +12,10 @@ struct Batch {
   const double* sums;  // of the advantages and of their squares
 
   PYACRL_HD BatchScale scale(const Update& update) const {
-    BatchScale scale{1 / float(size), 0, 1, float(update.optimizer.schedule->clip_range)};
+    BatchScale scale{1 / float(size), 0, 1, float(update.optimizer.schedule->clip_range),
+                     update.loss.ent_coef};
+    if (const Steering* steering = update.optimizer.steering)
+      scale.ent_coef *= float(steering->entropy_scale);
     if (update.loss.normalize_advantage && size > 1) {
       const double mean = sums[0] / double(size);
       const double variance = (sums[1] - sums[0] * mean) / double(size - 1);

@@ -13,7 +13,7 @@ enum LossTerm { kPolicyLoss, kValueLoss, kEntropy, kApproxKl, kClipped, kLossTer
 struct BatchScale {
   float weight;  // of one sample in a mean
   float advantage_mean, advantage_scale;
-  float clip_range;
+  float clip_range, ent_coef;  // as their schedules have them now
 };
 
 // A run of samples as columns of `stride` floats.
@@ -135,7 +135,7 @@ class LossLanes {
         const Real probability = exp(candidate);
         const Real taken = select(choice.action == Real(float(j)), Real(1), Real(0));
         set_gradient(row + j, slope * (taken - probability) +
-                                  settings_.ent_coef * probability * (candidate + choice.entropy));
+                                  batch_.ent_coef * probability * (candidate + choice.entropy));
       }
       if (--k < 0) return;
       row -= rollout.choices_of(k);
@@ -157,7 +157,7 @@ class LossLanes {
       const Real deviation = exp(log_stds[k]);
       const Real deviations = (input(LossTile::kActions + k) - means[k]) / deviation;
       set_gradient(head.policy + k, slope * deviations / deviation);
-      set_gradient(head.log_std + k, slope * (deviations * deviations - 1.0f) - settings_.ent_coef);
+      set_gradient(head.log_std + k, slope * (deviations * deviations - 1.0f) - batch_.ent_coef);
     }
   }
 

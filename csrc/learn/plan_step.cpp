@@ -18,6 +18,7 @@ void plan_step(const Executor& executor, const Rollout& rollout, const Optimizer
     for (int k = 0; k < kLossTerms; ++k) terms[k] = measured[k];
     const double norm = measured[kLossTerms];
     report_minibatch(report, terms, 1, kl_limit);
+    adapt_rate(optimizer, report, terms[kApproxKl]);
     if (is_halted(report) || !report_step(report, norm)) return;
 
     Descent descent = Descent::plan(optimizer, *optimizer.steps += 1);

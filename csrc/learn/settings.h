@@ -17,11 +17,20 @@ struct Schedule {
   double learning_rate, clip_range;
 };
 
+// More of the same, which a caller may do without.
+struct Steering {
+  double entropy_scale;  // multiplies ent_coef
+  double target_kl;      // which the learning rate adapts to; 0 to leave the rate alone
+  double min_rate, max_rate;
+};
+
 struct OptimizerSettings {
-  bool adam;  // or else RMSprop
-  double beta1, beta2, eps, max_grad_norm;
+  bool adam;       // or else RMSprop
+  bool decoupled;  // the decay shrinks the weights, as in AdamW, or else it joins the gradient
+  double beta1, beta2, eps, max_grad_norm, weight_decay;
   double* steps;
-  const Schedule* schedule;
+  Schedule* schedule;
+  const Steering* steering;  // or null
 };
 
 struct UpdateSettings {

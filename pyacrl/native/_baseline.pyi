@@ -242,6 +242,9 @@ class OptimizerSettings:
         max_grad_norm: float,
         steps: _Array,
         schedule: _Array,
+        steering: _Array | None = None,
+        weight_decay: float = 0.0,
+        decoupled: bool = False,
     ) -> None: ...
 
 class UpdateSettings:

@@ -95,6 +95,7 @@ class CpuLearner final : public Learner {
     const double norm = std::sqrt(squares);
     Report& report = *rollout_.report;
     report_minibatch(report, terms, batch.size, update.kl_limit);
+    adapt_rate(update.optimizer, report, terms[kApproxKl] / double(batch.size));
     if (is_halted(report) || !report_step(report, norm)) return false;
 
     Descent descent = Descent::plan(update.optimizer, *update.optimizer.steps += 1);

@@ -74,6 +74,8 @@ struct ReduceKernel {
       for (int i = 0; i < kWidth; ++i)
         for (int k = 0; k < kLossTerms; ++k) terms[k] += block.shared[k * kWidth + i];
       if (!is_halted(*report)) report_minibatch(*report, terms, batch_size, update.kl_limit);
+      if (adapt_rate(update.optimizer, *report, terms[kApproxKl] / double(batch_size)))
+        verdict->descent = Descent::plan(update.optimizer, *update.optimizer.steps + 1);
       verdict->goes_on = !is_halted(*report);
     });
   }
