@@ -13,10 +13,16 @@ from typing import Any, ClassVar, Literal, Self
 from pyacrl import checks
 
 Schedule = Literal["constant", "linear", "cosine"]
+RateSchedule = Literal["constant", "linear", "cosine", "adaptive"]
+
+_ADAPTIVE_RATES = 1e-5, 1e-2  # the usual bounds in robotics
 
 # Floats are at least 0 and integers at least 1, unless they are listed here.
 _RANGES: dict[str, tuple[Any, Any]] = {
     "learning_rate": (0, 1),  # about how far one step moves each weight
+    "min_learning_rate": (0, 1),
+    "max_learning_rate": (0, 1),
+    "warmup_steps": (0, 2**63 - 1),
     "gamma": (0, 1),
     "gae_lambda": (0, 1),
     "log_std_init": (-10, 10),
@@ -59,7 +65,11 @@ class Config:
     learning_rate: float = 3e-4
     """The optimiser's step size at the start."""
     learning_rate_schedule: Schedule = "constant"
-    """How the learning rate falls to zero over total_steps."""
+    """How the learning rate falls over total_steps."""
+    min_learning_rate: float | None = None
+    """The floor that the rate falls to, and warms up from. By default zero."""
+    warmup_steps: int = 0
+    """Env steps over which the rate rises from its floor, at the start."""
     gamma: float = 0.99
     """The discount."""
     normalize_advantage: bool = True
@@ -81,6 +91,10 @@ class Config:
     in halves of their range."""
     normalize: bool = False
     """Normalise observations and rewards by running statistics."""
+    normalize_observations: bool | None = None
+    """The same for observations alone. None follows normalize."""
+    normalize_rewards: bool | None = None
+    """The same for rewards alone. None follows normalize."""
     seed: int | None = None
     """Fixes weights, envs, actions and shuffles. Without one, a fresh seed is drawn."""
     device: str = "auto"
@@ -99,9 +113,19 @@ class Config:
     """1 prints the choices made and a progress line each second."""
 
     def __post_init__(self) -> None:
+        if self.is_adaptive and not isinstance(self, PPOConfig):
+            raise ValueError(
+                "learning_rate_schedule='adaptive' follows the KL from minibatch to minibatch, "
+                "which only PPO has"
+            )
         for field in dataclasses.fields(self):
             value = _checked(field.name, getattr(self, field.name), field.type)
             object.__setattr__(self, field.name, value)
+        for name in ("learning_rate", "ent_coef"):
+            if (floor := getattr(self, f"min_{name}", None)) and floor > getattr(self, name):
+                raise ValueError(
+                    f"min_{name} is {floor:g}, which is above {name}, {getattr(self, name):g}"
+                )
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
@@ -119,20 +143,48 @@ class Config:
     def steps_per_update(self) -> int:
         return self.passes() * math.ceil(self.n_steps * self.num_envs / self.samples_per_step())
 
-    def is_scheduled(self) -> bool:
-        return {self.learning_rate_schedule, getattr(self, "clip_range_schedule", "constant")} != {
-            "constant"
-        }
+    @property
+    def normalizes_observations(self) -> bool:
+        own = self.normalize_observations
+        return self.normalize if own is None else own
+
+    @property
+    def normalizes_rewards(self) -> bool:
+        return self.normalize if self.normalize_rewards is None else self.normalize_rewards
+
+    @property
+    def is_adaptive(self) -> bool:
+        schedule: object = self.learning_rate_schedule
+        return isinstance(schedule, str) and schedule == "adaptive"
+
+    def rate_bounds(self) -> tuple[float, float]:
+        """The defaults of an adaptive rate widen to take in the rate that it starts from."""
+        low, high = _ADAPTIVE_RATES if self.is_adaptive else (0.0, 1.0)
+        floor, ceiling = self.min_learning_rate, getattr(self, "max_learning_rate", None)
+        return (
+            min(low, self.learning_rate) if floor is None else floor,
+            max(high, self.learning_rate) if ceiling is None else ceiling,
+        )
+
+    def ends_at_zero(self) -> bool:
+        """Whether a schedule leaves nothing to be learnt past total_steps."""
+        falls = self.learning_rate_schedule in ("linear", "cosine") and not self.min_learning_rate
+        return falls or getattr(self, "clip_range_schedule", "constant") != "constant"
+
+    def warmth(self, steps: int) -> float:
+        """The share of the rate that a rollout gets, if it begins `steps` into the warm-up."""
+        return min((steps + self.n_steps * self.num_envs) / (self.warmup_steps or 1), 1)
 
     def scheduled(self, name: str, steps: int, first: int = 0) -> float:
         """Setting `name` after `steps` env steps, if its schedule began at step `first`."""
         schedule, start = getattr(self, f"{name}_schedule"), float(getattr(self, name))
-        if schedule == "constant":
+        if schedule in ("constant", "adaptive"):
             return start
+        floor = getattr(self, f"min_{name}", None) or 0.0
         done = (steps - first) / (self.total_steps - first) if steps < self.total_steps else 1
         if schedule == "cosine":
-            return start * (1 + math.cos(math.pi * done)) / 2
-        return start * (1 - done)
+            return floor + (start - floor) * (1 + math.cos(math.pi * done)) / 2
+        return floor + (start - floor) * (1 - done)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +193,10 @@ class GradientConfig(Config):
 
     ent_coef: float = 0.0
     """Weight of the entropy bonus."""
+    ent_coef_schedule: Schedule = "constant"
+    """How that weight falls over total_steps."""
+    min_ent_coef: float = 0.0
+    """The floor that it falls to."""
     max_grad_norm: float | None = 0.5
     """Longer gradients are scaled down to this norm."""
 
@@ -306,6 +362,12 @@ class TRPOConfig(NPGConfig):
 class PPOConfig(RecurrentConfig):
     """Proximal policy optimisation: several epochs of clipped minibatch steps per rollout."""
 
+    learning_rate_schedule: RateSchedule = "constant"  # type: ignore[assignment]
+    """How the learning rate falls over total_steps. adaptive keeps the KL near target_kl."""
+    min_learning_rate: float | None = None
+    """The floor that the rate falls to, and warms up from. By default zero, or 1e-5 if adaptive."""
+    max_learning_rate: float | None = None
+    """The most that an adaptive rate rises to. By default 1e-2."""
     batch_size: int = 64
     """Samples in a minibatch."""
     n_epochs: int = 10
@@ -317,7 +379,18 @@ class PPOConfig(RecurrentConfig):
     clip_range_vf: float | None = None
     """How far a value may move in one update and still be rewarded."""
     target_kl: float | None = None
-    """An update stops once a minibatch's approximate KL passes 1.5 times this."""
+    """An update stops once a minibatch's approximate KL passes 1.5 times this. An adaptive rate
+    aims at it instead, and stops nothing."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.is_adaptive and self.target_kl is None:
+            raise ValueError("learning_rate_schedule='adaptive' needs a target_kl, such as 0.01")
+        if (ceiling := self.rate_bounds()[1]) < self.learning_rate:
+            raise ValueError(
+                f"max_learning_rate is {ceiling:g}, which is below learning_rate, "
+                f"{self.learning_rate:g}"
+            )
 
     def samples_per_step(self) -> int:
         return min(self.batch_size, super().samples_per_step())

@@ -26,7 +26,7 @@ class A2C(Agent[ActorCriticConfig]):
         entropy = distribution.entropy().mean()
         total = policy + config.vf_coef * value
         if config.ent_coef:
-            total = total - config.ent_coef * entropy
+            total = total - self.optimizer.ent_coef * entropy
 
         kl = losses.approx_kl(log_probs.detach(), batch.log_probs)
         return Loss(total, policy, value, entropy, kl, clip_fraction=kl.new_zeros(()))

@@ -28,7 +28,7 @@ class PPO(Agent[PPOConfig]):
         entropy = distribution.entropy().mean()
         total = policy + config.vf_coef * value
         if config.ent_coef:
-            total = total - config.ent_coef * entropy
+            total = total - self.optimizer.ent_coef * entropy
 
         kl = losses.approx_kl(log_probs.detach(), batch.log_probs)
         clipped = losses.clip_fraction(log_probs, batch.log_probs, clip_range)
@@ -57,4 +57,5 @@ class PPO(Agent[PPOConfig]):
         return self.scheduled("clip_range")
 
     def _kl_limit(self) -> float:
-        return 1.5 * (self.config.target_kl or math.inf)
+        config = self.config
+        return math.inf if config.is_adaptive else 1.5 * (config.target_kl or math.inf)

@@ -30,7 +30,7 @@ class REINFORCE(Agent[REINFORCEConfig]):
 
         policy = losses.policy_gradient_loss(log_probs, weights)
         entropy = distribution.entropy().mean()
-        total = policy - self.config.ent_coef * entropy
+        total = policy - self.optimizer.ent_coef * entropy
 
         zero = total.new_zeros(())
         return Loss(total, policy, zero, entropy, approx_kl=zero, clip_fraction=zero)

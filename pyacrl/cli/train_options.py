@@ -34,7 +34,7 @@ def parse(arguments: Sequence[str]) -> Request:
     parser.add_argument("--out", type=Path)
     parser.add_argument("--resume", type=Path, nargs="?", const=True)
     early, rest = parser.parse_known_args(arguments)
-    rest = [_spelt_out(word) for word in rest]
+    rest = _with_values([_spelt_out(word) for word in rest])
     folder = early.resume if isinstance(early.resume, Path) else early.out
     if early.resume and (folder is None or early.out not in (None, folder)):
         raise ValueError("name the run once: --resume FOLDER, or --out FOLDER --resume")
@@ -72,6 +72,16 @@ def _spelt_out(word: str) -> str:
     found = re.fullmatch(r"(--[\w-]+=)?(\d+(?:\.\d+)?[eE]\+?\d\d?)", word)
     is_whole = found and float(found[2]).is_integer()
     return f"{found[1] or ''}{int(float(found[2]))}" if found and is_whole else word
+
+
+def _with_values(words: list[str]) -> list[str]:
+    """Lets an option that is True, False or None be given as a flag, like its neighbours."""
+    result = []
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        found = re.fullmatch(r"--(no[-_])?(normalize[-_](?:observations|rewards))", word)
+        is_flag = found and following not in ("True", "False", "None")
+        result.append(f"--{found[2]}={not found[1]}" if found and is_flag else word)
+    return result
 
 
 def _keyword(word: str) -> tuple[str, Any]:

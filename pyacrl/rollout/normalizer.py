@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
@@ -30,7 +31,9 @@ class Normalizer:
         self.encoding = Encoding(
             layout, place, threads, self.observation_moments, self.observation_scale
         )
-        self.is_frozen = False
+        self.frozen = {"observations": False, "rewards": False}
+        # Gives the function to tell of the user's changes, for as long as its owner lives.
+        self.on_edit: Callable[[], Callable[[], None] | None] = lambda: None
         # In a data-parallel job: from this rank's moments to a row of them for each rank.
         self.gather: Callable[[Array], Array] | None = None
         self._place, self._lock = place, threading.Lock()  # A3C's workers take turns
@@ -40,8 +43,65 @@ class Normalizer:
         names = "observation_moments", "observation_scale", "return_moments", "reward_scale"
         return {name: x for name in names if (x := getattr(self, name)) is not None}
 
+    @property
+    def is_fitted(self) -> bool:
+        """Whether it has seen any observations."""
+        return self.observation_moments is not None and bool(self.observation_moments[0])
+
+    def __call__(self, observations: Any) -> Array:
+        """A batch of observations, from the form that the env gives to what the network reads."""
+        return self.encoding(self._stored(observations))
+
+    def fit(self, observations: Any) -> Self:
+        """Replaces the statistics of observations with those of this batch."""
+        moments = self._require("observations", self.observation_moments)
+        if not len(stored := self._stored(observations)):
+            raise ValueError("there are no observations to fit")
+        rows = stored.reshape(len(stored), -1)
+        if len(bad := np.argwhere(~np.isfinite(rows))):
+            raise ValueError(f"observation {bad[0, 0]} is not finite")
+        mean, variance = rows.mean(0, FLOAT64), rows.var(0, FLOAT64)
+        variance[(rows == rows[0]).all(0)] = 1  # or its first change would hit the clip
+        with self._lock:
+            moments[:] = self._place.cast(np.r_[len(rows), mean, variance], FLOAT64, "moments")
+            self._place.backend.rescale_observations(moments, self.observation_scale)
+        return self._edited()
+
+    def freeze(self, rewards: bool = False) -> Self:
+        """Holds the statistics of observations still, and with `rewards` the rewards' scale too."""
+        if rewards:
+            self._require("rewards", self.return_moments)
+        else:
+            self._require("observations", self.observation_moments)
+        self.frozen.update(observations=True, rewards=bool(rewards))
+        return self._edited()
+
+    def unfreeze(self) -> Self:
+        self.frozen.update(observations=False, rewards=False)
+        return self._edited()
+
+    def copy_from(self, other: "Normalizer") -> Self:
+        """Takes the statistics of observations, and those of rewards if both have any."""
+        if not isinstance(other, Normalizer):
+            raise TypeError(f"copy_from takes a normaliser such as agent.normalizer, not {other!r}")
+        theirs, shapes = other.state_dict(), [x.encoding.layout.shape for x in (other, self)]
+        if "observation_moments" in theirs:
+            self._require("observations", self.observation_moments)
+            if shapes[0] != shapes[1]:
+                raise ValueError("those statistics are for the shape {}, not {}".format(*shapes))
+        elif self.observation_moments is not None or not theirs.keys() & self.arrays:
+            raise ValueError("that normaliser lacks the statistics that this one keeps")
+        self.take(theirs)
+        return self._edited()
+
+    def take(self, state: dict[str, Array]) -> None:
+        """Those of its arrays that `state` has."""
+        own = {name: array for name, array in self.arrays.items() if name in state}
+        with self._lock:
+            copy_arrays(own, {name: state[name] for name in own})
+
     def update_observations(self, add: Add) -> None:
-        if self.observation_moments is not None and not self.is_frozen:
+        if self.observation_moments is not None and not self.frozen["observations"]:
             with self._lock:
                 self._update(self.observation_moments, add)
                 rescale = self._place.backend.rescale_observations
@@ -49,7 +109,7 @@ class Normalizer:
 
     def update_rewards(self, add: Add) -> None:
         """`add` is called in any case, with None if there is nothing to merge into."""
-        if self.return_moments is None or self.is_frozen:
+        if self.return_moments is None or self.frozen["rewards"]:
             return add(None)
         with self._lock:
             self._update(self.return_moments, add)
@@ -61,6 +121,23 @@ class Normalizer:
 
     def load_state_dict(self, state: dict[str, Array]) -> None:
         copy_arrays(self.arrays, state)
+
+    def _stored(self, observations: Any) -> Array:
+        layout = self.encoding.layout
+        first = layout.parts[0].find(observations) if layout.parts else observations
+        return layout.stored(observations, to_numpy(first, "observations").shape[:1] or (1,))
+
+    def _require(self, what: str, moments: Array) -> Array:
+        if moments is None:
+            if what == "observations" and self.encoding.layout.is_binary:
+                raise ValueError("discrete observations are one-hot encoded, and not normalised")
+            raise ValueError(f"{what} are not normalised: pass the agent normalize_{what}=True")
+        return moments
+
+    def _edited(self) -> Self:
+        if tell := self.on_edit():
+            tell()
+        return self
 
     def _update(self, moments: Array, add: Add) -> None:
         if self.gather is None:

@@ -26,7 +26,8 @@ from pyacrl.networks.distributions import Distribution
 from pyacrl.presets import preset
 from pyacrl.rollout.batch import Batch
 from pyacrl.rollout.buffer import RolloutBuffer
-from pyacrl.training import assembly, assignments, fusion, placement, saving, torch_modes
+from pyacrl.rollout.normalizer import Normalizer
+from pyacrl.training import assembly, assignments, fusion, placement, saving, steering, torch_modes
 from pyacrl.training.evaluation import Evaluation, Evaluator
 from pyacrl.training.fusion import FusedUpdate
 from pyacrl.training.inference import Player
@@ -65,6 +66,7 @@ class Agent(Generic[ConfigType]):
         self._has_own_encoder = encoder is not None
         self.env_source, self.ranks = env, self._join(settings.get("distributed", True))
         self._progress, self._learning = Progress(), threading.Lock()
+        self._loop: Loop | None = None  # while it learns
         me = weakref.proxy(self)  # so that dropping an agent frees its memory at once
         with contextlib.ExitStack() as undo:
             with self.ranks.together("make an agent"):
@@ -82,8 +84,10 @@ class Agent(Generic[ConfigType]):
         self._predict_random = np.random.default_rng(seeds.predict)
         self._player = Player(learner.network, self.trainer.batch, learner.buffer.is_masked)
         self._evaluator = Evaluator(self.trainer, self._progress, config, env)
-        shape, arrays = self.buffer.observation_layout.shape, self.buffer.normalizer.arrays
-        self._statistics: dict[str, Any] = {"shape": shape, "statistics": arrays}
+        shape, normalizer = self.buffer.observation_layout.shape, self.normalizer
+        self._statistics: dict[str, Any] = {"shape": shape, "statistics": normalizer.arrays}
+        self._statistics["frozen"] = normalizer.frozen
+        normalizer.on_edit = weakref.WeakMethod(self._notice_statistics)
         self._default_network = watch.signature(self.policy) if policy is None else None
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -139,7 +143,10 @@ class Agent(Generic[ConfigType]):
             statistics.remember(policy, {})
         agent = cls(arguments.pop("env"), **arguments)
         try:
-            agent.load_state_dict(saved.with_schedules_for(changes))
+            agent.load_state_dict(saved.tree)
+            agent._progress.restart(steering.restarted(saved.config, changes, False))
+            for name in steering.differences(saved.config, agent.config):
+                agent._progress.given.pop(name, None)
         except BaseException as error:
             error.add_note(f"while loading {saved.path}")
             agent.close()
@@ -166,6 +173,10 @@ class Agent(Generic[ConfigType]):
     @property
     def buffer(self) -> RolloutBuffer:
         return self.trainer.current.learner.buffer
+
+    @property
+    def normalizer(self) -> Normalizer:
+        return self.buffer.normalizer
 
     @property
     def optimizer(self) -> Optimizer:
@@ -220,9 +231,19 @@ class Agent(Generic[ConfigType]):
 
     def scheduled(self, name: str, steps: int | None = None) -> float:
         """A setting that has a schedule, as it is now or after that many env steps."""
-        progress = self._progress
-        first = progress.schedule_starts.get(name, 0)
-        return self._config.scheduled(name, progress.steps if steps is None else steps, first)
+        progress, config = self._progress, self._config
+        steps = progress.steps if steps is None else steps
+        value = config.scheduled(name, steps, progress.schedule_starts.get(name, 0))
+        if name != "learning_rate" or not (config.warmup_steps or progress.adapted_rate):
+            return value
+        floor, ceiling = config.rate_bounds()
+        value = min(max(progress.adapted_rate or value, floor), ceiling)
+        warmth = self._warmth(steps)
+        return value if warmth == 1 else floor + (value - floor) * warmth
+
+    def adapts_rate(self, steps: int) -> bool:
+        """Whether the update that follows that many env steps moves its own learning rate."""
+        return self._config.is_adaptive and self._warmth(steps) == 1
 
     def forward(self, batch: Batch) -> tuple[Distribution, Tensor]:
         """The policy's action distribution, within any masks, and the critic's values."""
@@ -260,10 +281,32 @@ class Agent(Generic[ConfigType]):
                     torch_modes.learn(
                         undo, self.device, self.config.precision, self._torch_threads()
                     )
+                    self._loop = loop
                 self.trainer.run(loop)
         finally:
+            self._loop = None
             self._learning.release()
             self._remember_statistics()
+        return self
+
+    def configure(self, **changes: Any) -> Self:
+        """Changes settings from the next update on, between `learn` calls or in a callback.
+
+        A rate or a coefficient that is given here is the value that its schedule goes on from.
+        """
+        with self.trainer.turn:
+            old, progress = self._config, self._progress
+            new = steering.changed(old, changes)
+            if new.samples_per_step() != old.samples_per_step():
+                assembly.require_minibatches(new, self.trainer.learner, self.ranks)
+            if self._loop is not None:
+                self._loop.follow(new)
+            for name in steering.differences(old, new):
+                progress.given.setdefault(name, getattr(old, name))
+            progress.restart(steering.restarted(old, changes, True))
+            self._config = new
+            self.trainer.new_settings |= {k: getattr(new, k) for k in changes.keys() - {"verbose"}}
+            self.trainer.learner.refresh()
         return self
 
     def predict(
@@ -379,8 +422,16 @@ class Agent(Generic[ConfigType]):
             return "own"
         return "own encoder" if self._has_own_encoder else "default"
 
+    def _warmth(self, steps: int) -> float:
+        first = self._progress.schedule_starts.get("warmup_steps", 0)
+        return self._config.warmth(max(steps - first, 0))
+
+    def _notice_statistics(self) -> None:
+        self.trainer.has_new_statistics = True
+        self._remember_statistics()
+
     def _remember_statistics(self) -> None:
-        if self.num_timesteps:
+        if self.num_timesteps or self.normalizer.is_fitted:
             batch = self.trainer.batch
             self._statistics["wrappers"] = batch.statistics() if batch.has_statistics else {}
             statistics.remember(self.policy, self._statistics)

@@ -21,6 +21,7 @@ from pyacrl.networks import fused, statistics
 from pyacrl.networks.default import NETWORK_SETTINGS, default_policy
 from pyacrl.networks.network import Network
 from pyacrl.rollout.buffer import RolloutBuffer
+from pyacrl.spaces import Space
 from pyacrl.training import fusion, placement
 from pyacrl.training.graphs import Say
 from pyacrl.training.learner import Algorithm, Learner
@@ -100,12 +101,7 @@ def assemble(
     batch.probe(seed)
     is_default = policy is None and encoder is None
     if policy is None:
-        with contextlib.ExitStack() as on_cpu:
-            if torch.get_default_device().type != "cpu":
-                on_cpu.enter_context(torch.device("cpu"))
-            policy = default_policy(
-                config, batch.observation_space, batch.action_space, seeds.weights, encoder
-            )
+        policy = new_policy(config, batch.observation_space, batch.action_space, encoder)
 
     job = _job(algorithm, config, batch, policy, is_default)
     device, reason = placement.choose_device(job, policy, batch.device)
@@ -122,8 +118,8 @@ def assemble(
         *(config.n_steps, batch.num_envs, batch.observation_layout, batch.action_layout),
         gamma=config.gamma,
         gae_lambda=getattr(config, "gae_lambda", 1.0),
-        normalize_observations=config.normalize,
-        normalize_rewards=config.normalize,
+        normalize_observations=config.normalizes_observations,
+        normalize_rewards=config.normalizes_rewards,
         action_masks=batch.gives_masks and config.action_masks,
         state_size=getattr(policy, "recurrent_state_size", 0),
         sequence_length=getattr(config, "sequence_length", 1),
@@ -142,17 +138,33 @@ def assemble(
             "the observation shape": batch.observation_layout.shape,
         }
     )
-    if config.samples_per_step() < config.n_steps * config.num_envs:
-        ranks.share("batch_size", config.samples_per_step())
     _take_statistics(policy, batch, buffer)
     shape = buffer.normalizer.encoding, batch.action_layout, device, config
     network = Network(policy.to(device), *shape)
     _require_savable(network, batch)
     learner = Learner(algorithm, config, network, buffer, batch.has_gaps, ranks, say)
-    if learner.unfused_because or isinstance(config, NPGConfig):
-        _require_room_for_autograd(config, network, buffer, ranks.size)
+    require_minibatches(config, learner, ranks)
     machine.reuse_freed_memory()
     return Assembly(kind(config, batch, learner, seed, ranks), reason, job)
+
+
+def new_policy(
+    config: Config, observed: Space, acted: Space, encoder: nn.Module | None
+) -> nn.Module:
+    """The default network, on the CPU."""
+    config = dataclasses.replace(config, normalize=config.normalizes_observations)
+    with contextlib.ExitStack() as on_cpu:
+        if torch.get_default_device().type != "cpu":
+            on_cpu.enter_context(torch.device("cpu"))
+        return default_policy(config, observed, acted, Seeds.of(config.seed).weights, encoder)
+
+
+def require_minibatches(config: Config, learner: Learner, ranks: Ranks) -> None:
+    """That the ranks can share one, and that its update fits in memory."""
+    if config.samples_per_step() < config.n_steps * config.num_envs:
+        ranks.share("batch_size", config.samples_per_step())
+    if learner.unfused_because or isinstance(config, NPGConfig):
+        _require_room_for_autograd(config, learner.network, learner.buffer, ranks.size)
 
 
 def _with_count(config: Config, count: int, ranks: Ranks, is_given: bool) -> Config:
@@ -190,10 +202,10 @@ def _take_statistics(policy: nn.Module, batch: EnvBatch, buffer: RolloutBuffer) 
     if had != (normalizer.observation_moments is not None):
         raise ValueError(
             f"this policy was trained with normalize={had}, and would misread other observations: "
-            f"pass normalize={had}"
+            f"pass normalize={had}, or normalize_observations={had}"
         )
-    if known["statistics"].keys() == normalizer.arrays.keys():
-        normalizer.load_state_dict(known["statistics"])
+    normalizer.take(known["statistics"])
+    normalizer.frozen.update(known.get("frozen", {}))
     batch.load_statistics(known["wrappers"])
 
 

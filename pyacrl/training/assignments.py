@@ -28,7 +28,7 @@ def _of_setting(kind: type, name: str) -> str | None:
         return None
     return (
         f"assigning {name} would have no effect: settings are given to the constructor, "
-        "or changed by saving the agent and calling pyacrl.load(path, setting=value)"
+        "or changed by agent.configure(setting=value)"
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import math
 import queue
 import threading
@@ -113,7 +114,8 @@ class AsyncTrainer(Trainer):
     def _run_workers(self, loop: Loop) -> bool:
         """True if it ends short of the goal for a change in the module or the envs."""
         config, marks = self._config, self._marks()
-        tickets = iter(range(loop.progress.steps, loop.goal, config.n_steps * config.num_envs))
+        starts = itertools.count(loop.progress.steps, config.n_steps * config.num_envs)
+        tickets = itertools.takewhile(lambda start: start < loop.goal, starts)  # which may move
         threads, goes_on = _Threads(self.workers, tickets, self._thread), True
         try:
             threads.start()

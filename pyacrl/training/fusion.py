@@ -59,6 +59,11 @@ def replaced(algorithm: object) -> list[str]:
     return names + _BUILDING_BLOCKS.replaced()
 
 
+def is_ours(algorithm: object) -> bool:
+    """Whether no code of the user's has a part in the update."""
+    return algorithm.__class__.__module__.startswith("pyacrl.") and not replaced(algorithm)
+
+
 def require_stock_update(algorithm: object) -> None:
     if names := replaced(algorithm):
         raise Unfusable(f"{names[0]} is overridden")

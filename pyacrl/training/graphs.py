@@ -60,6 +60,12 @@ class Graphs:
         graph = self.captured.get(part)
         return work() if graph is None else graph.replay()
 
+    def forget(self, part: str, config: Config) -> None:
+        """Its graph holds settings that have since changed."""
+        self._config = config
+        self._rehearsed_with.pop(part, None)
+        self.captured.pop(part, None)
+
     def _look_for_obstacles(self, part: str, is_fused: bool, has_fixed_shape: bool) -> None:
         config, policy = self._config, self._policy
         rounds = {"rollout": config.n_steps, "update": config.steps_per_update()}.get(part, 1)

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from pyacrl import losses
 from pyacrl.arrays import copy_arrays, to_tensor
-from pyacrl.config import Config
+from pyacrl.config import Config, EpisodicConfig
 from pyacrl.networks.fused import Unfusable, require_plain_gradients
 from pyacrl.networks.network import Network
 from pyacrl.rollout.batch import Batch
 from pyacrl.rollout.buffer import RolloutBuffer
 from pyacrl.rollout.sequences import is_padded, sequence_minibatches
-from pyacrl.training import fusion
+from pyacrl.training import fusion, steering
 from pyacrl.training.graphs import Graphs, Say
 from pyacrl.training.joint import JointMinibatch
 from pyacrl.training.optimizer import Optimizer
@@ -29,21 +29,30 @@ class Algorithm(Protocol):
     is_capturable: ClassVar[bool]
     descends_actor: ClassVar[bool]
 
+    @property
+    def config(self) -> Any: ...
+    def configure(self, **changes: Any) -> Any: ...
     def before_descent(self) -> dict[str, float]: ...
     def update(self) -> None: ...
     def fused_update(self) -> fusion.FusedUpdate: ...
     def scheduled_clip_range(self) -> float: ...
     def scheduled(self, name: str, steps: int | None = None) -> float: ...
+    def adapts_rate(self, steps: int) -> bool: ...
 
 
 def no_preparation(_: object) -> dict[str, float]:
     return {}
 
 
+def _is_steered(config: Config) -> bool:
+    return config.is_adaptive or getattr(config, "ent_coef_schedule", "constant") != "constant"
+
+
 class Learner:
     optimizer: Optimizer
     graphs: Graphs
     _bound: tuple[Any, Any]  # a storage, and the native learner on it
+    _fused: Any  # the native network that learns, or None
     unfused_because: str | None
 
     def __init__(
@@ -62,6 +71,7 @@ class Learner:
         self._config, self._ranks, self._say, self._shared = config, ranks, say, shared
         self._is_uneven = has_gaps or is_padded(buffer)
         self.joint = JointMinibatch(ranks, self._is_uneven) if isinstance(ranks, Group) else None
+        self._normalizes, self._is_steered = bool(buffer.normalizer.arrays), _is_steered(config)
         self._definition: list[Any] = []
         self.version = 0  # counts the changes that `refresh` has found
         if not any(parameter.requires_grad for parameter in network.policy.parameters()):
@@ -70,6 +80,8 @@ class Learner:
 
     def refresh(self) -> None:
         """Chooses the engine afresh if the module or the algorithm has changed."""
+        if self.version and self.is_behind:
+            self._take_settings(self.algorithm.config)
         definition = fusion.definition(self.algorithm)
         if self.network.has_changed() or definition != self._definition:
             with torch.inference_mode(False):
@@ -79,6 +91,23 @@ class Learner:
             self.graphs = Graphs(card, self._config, self.network.policy, self.algorithm, self._say)
             self._definition, self.version = definition, self.version + 1
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether the algorithm has been configured since `refresh`."""
+        return self.algorithm.config is not self._config
+
+    def steer(self, steps: int) -> float | None:
+        """Sets what is scheduled for an update. Returns its rate, or None if that is to adapt."""
+        algorithm, config = self.algorithm, self._config
+        rate = algorithm.scheduled("learning_rate", steps)
+        self.optimizer.set_schedule(rate, algorithm.scheduled_clip_range())
+        if not self._is_steered:
+            return rate
+        ent_coef, adapts = getattr(config, "ent_coef", 0), algorithm.adapts_rate(steps)
+        scale = algorithm.scheduled("ent_coef", steps) / ent_coef if ent_coef else 1.0
+        self.optimizer.set_steering(scale, getattr(config, "target_kl", 0) if adapts else 0.0)
+        return None if adapts else rate
+
     def follow(self, policy: nn.Module, shared: Optimizer) -> None:
         """Goes on with a new copy of the module whose weights `shared` moves."""
         self.network.policy, self._shared, self._definition = policy, shared, []
@@ -87,7 +116,7 @@ class Learner:
     @property
     def is_one_call(self) -> bool:
         """Whether `iterate` can do all that comes between the rollout's start and its metrics."""
-        is_plain = self._definition[-1] is no_preparation and not self._config.normalize
+        is_plain = self._definition[-1] is no_preparation and not self._normalizes
         return is_plain and self._fused is not None and not self.buffer.place.is_gpu
 
     def iterate(self, envs: Any, observations: Any, finals: Any) -> None:
@@ -143,12 +172,32 @@ class Learner:
             moments = optimizer.first_moment, optimizer.second_moment, optimizer.steps
             weights = *optimizer.parameters, *self.network.policy.buffers()
             self._copy([*weights, *moments, *statistics])
+            frozen = self.buffer.normalizer.frozen
+            frozen.update(self._ranks.collect("copying what is frozen", frozen)[0])
 
     def state_dict(self) -> dict[str, Any]:
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         copy_arrays(self.optimizer.state_dict(), state)
+
+    def _take_settings(self, config: Any) -> None:
+        algorithm, buffer = self.algorithm, self.buffer
+        changes, self._config = steering.differences(self._config, config), config
+        self._is_steered, buffer.gamma = _is_steered(config), config.gamma
+        if not isinstance(config, EpisodicConfig):
+            buffer.gae_lambda = config.gae_lambda
+        self.optimizer.configure(config)
+        if changes - steering.OUTSIDE_GRAPHS or not fusion.is_ours(algorithm):
+            self.graphs.forget("update", config)
+            try:
+                if self._fused is not None:
+                    self._settings = self._fused_settings()
+            except Unfusable:
+                self._definition = []
+
+    def _fused_settings(self) -> Any:
+        return self.buffer.place.backend.UpdateSettings(**self.algorithm.fused_update()._asdict())
 
     def _update(self) -> None:
         if self._fused is None:
@@ -214,8 +263,7 @@ class Learner:
                 raise Unfusable(f"{self._ranks.size} ranks join their gradients at each step")
             fusion.require_stock_update(algorithm)
             require_plain_gradients(network.policy)
-            settings = algorithm.fused_update()._asdict()
-            self._settings = self.buffer.place.backend.UpdateSettings(**settings)
+            self._settings = self._fused_settings()
             learning = acting if algorithm.descends_actor else network.fuse(slots, with_actor=False)
             self._bound = self.buffer.core, fusion.bind_learner(learning, self.buffer)
         except Unfusable as obstacle:

@@ -17,13 +17,19 @@ class Loop:
     def __init__(
         self, config: Config, progress: Progress, steps: float | None, callback: Callbacks
     ) -> None:
-        self.progress, self.goal = progress, _goal(config, progress.steps, steps)
+        self.progress, self._first_step, self._steps = progress, progress.steps, steps
+        self.follow(config)
         given = callback if isinstance(callback, list | tuple) else [callback]
         self.callbacks: list[Any] = [each for each in given if each is not None]
         if not all(map(callable, self.callbacks)):
             raise TypeError(f"callback must be a function of the metrics, not {callback!r}")
-        self.is_verbose, self._first_step = config.verbose > 0, progress.steps
+        self.is_speaker = True  # of the ranks
         self._start = self._now = self._last_shown = time.perf_counter()
+
+    def follow(self, config: Config) -> None:
+        """Takes up new settings, or raises if the goal makes no sense under them."""
+        self.goal = _goal(config, self._first_step, self._steps)
+        self._is_verbose = config.verbose > 0
 
     def count(self, iteration: Iteration) -> None:
         self._now = time.perf_counter()
@@ -34,7 +40,8 @@ class Loop:
         """Shows the latest metrics to the user. False if a callback asks to stop."""
         metrics = self.progress.metrics
         assert metrics is not None
-        if self.is_verbose and (self._now - self._last_shown > 1 or metrics.steps >= self.goal):
+        is_shown = self._is_verbose and self.is_speaker
+        if is_shown and (self._now - self._last_shown > 1 or metrics.steps >= self.goal):
             print(metrics, flush=True)
             self._last_shown = self._now
         verdicts = [callback(metrics) for callback in self.callbacks]
@@ -57,7 +64,7 @@ def _goal(config: Config, done: int, steps: float | None) -> int:
     goal = done + checks.integer("steps", steps, 0, 2**63)
     rollout = config.n_steps * config.num_envs
     last_start = done + (goal - done - 1) // rollout * rollout
-    if config.is_scheduled() and goal > done and last_start >= config.total_steps:
+    if config.ends_at_zero() and goal > done and last_start >= config.total_steps:
         raise ValueError(
             f"the schedule reaches zero at total_steps={config.total_steps:,}, so training up "
             f"to step {goal:,} would learn nothing past it: raise total_steps"

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +46,8 @@ class Iteration(NamedTuple):
     """What one rollout and its update came to."""
 
     steps: int
-    learning_rate: float
+    learning_rate: float  # of its last step
+    is_adapted: bool  # the next update goes on from that rate
     report: dict[str, float]  # the native totals
     measured: dict[str, Any]  # metrics that the algorithm gives in place of the report's
 
@@ -57,12 +59,16 @@ class Progress:
         self.steps = self.episodes = 0
         self.metrics: Metrics | None = None
         self.schedule_starts: dict[str, int] = {}  # of settings that were given anew in mid-run
+        self.adapted_rate: float | None = None
+        self.given: dict[str, Any] = {}  # the values that `configure` has since replaced
         self._window: deque[tuple[float, float, float]] = deque()  # episodes, returns, lengths
         self._means = (math.nan, math.nan)
 
     def count(self, iteration: Iteration, speed: float) -> None:
-        steps, learning_rate, report, measured = iteration
+        steps, learning_rate, is_adapted, report, measured = iteration
         self.steps += steps
+        if is_adapted:
+            self.adapted_rate = learning_rate
         if report["episodes"]:
             self._add_episodes(
                 report["episodes"], report["episode_return"], report["episode_length"]
@@ -87,12 +93,20 @@ class Progress:
         )
         self.metrics = metrics._replace(**measured) if measured else metrics
 
+    def restart(self, names: Collection[str]) -> None:
+        """The schedules of these settings begin here."""
+        self.schedule_starts = self.schedule_starts | dict.fromkeys(names, self.steps)
+        if "learning_rate" in names:
+            self.adapted_rate = None
+
     def state_dict(self) -> dict[str, Any]:
         latest = self.metrics and self.metrics._asdict()
         return {
             "steps": self.steps,
             "episodes": self.episodes,
             "schedule_starts": self.schedule_starts,
+            "adapted_rate": self.adapted_rate,
+            "given": dict(self.given),
             "window": np.array(self._window, np.float64).reshape(-1, 3),
             "means": np.array(self._means),
             "metrics": latest and {k: v if math.isfinite(v) else None for k, v in latest.items()},
@@ -102,6 +116,7 @@ class Progress:
         self.steps = checks.integer("the step count", state["steps"], 0, math.inf)
         self.episodes, self._means = state["episodes"], tuple(state["means"].tolist())
         self.schedule_starts = dict(state.get("schedule_starts", {}))
+        self.adapted_rate, self.given = state.get("adapted_rate"), dict(state.get("given", {}))
         self._window = deque(map(tuple, state["window"].tolist()))
         if state["metrics"] is not None:
             known = {name: value for name, value in state["metrics"].items() if value is not None}

@@ -33,7 +33,7 @@ class Optimizer:
     __slots__ = (
         *("parameters", "moved", "gradient", "first_moment", "second_moment", "steps", "join"),
         *("native_settings", "_names", "_buffer", "_eps", "_sizes", "_change", "_gradients"),
-        *("_changes", "_is_adam", "_schedule", "_plan", "_moments"),
+        *("_changes", "_is_adam", "_schedule", "_plan", "_moments", "_steering", "_ent_coef"),
     )
 
     def __init__(
@@ -46,7 +46,7 @@ class Optimizer:
         """With `shared`, the gradients of `parameters` move its weights, moments and step count."""
         self._names, self.parameters = [*parameters], [*parameters.values()]
         self.moved: list[nn.Parameter] = (shared or self).parameters
-        self._buffer, self._eps = buffer, config.optimizer_eps
+        self._buffer = buffer
         self._sizes = [parameter.numel() for parameter in self.parameters]
         self.gradient, self.first_moment, self.second_moment, self._change = (
             self.parameters[0].new_zeros(sum(self._sizes)) for _ in range(4)
@@ -60,10 +60,17 @@ class Optimizer:
             self.steps = shared.steps
         self._moments = [*map(self._per_parameter, (self.first_moment, self.second_moment))]
         self._schedule = buffer.place.zeros(2, FLOAT64)  # learning rate, clip range
+        self._steering = buffer.place.zeros(4, FLOAT64)  # as `set_steering` lists them
         self._plan = buffer.place.zeros(6, FLOAT32)
         # In a data-parallel job: makes `gradient` and the loss those of all ranks.
         self.join: Callable[[list[nn.Parameter], Tensor, Loss], Loss] | None = None
-        self.native_settings = buffer.place.backend.OptimizerSettings(
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        self._eps: float = config.optimizer_eps
+        self._ent_coef: float = getattr(config, "ent_coef", 0.0)
+        self.set_steering(1.0, 0.0, *config.rate_bounds())
+        self.native_settings = self._buffer.place.backend.OptimizerSettings(
             adam=self._is_adam,
             beta1=0.9 if self._is_adam else 0.0,
             beta2=0.999 if self._is_adam else 0.99,
@@ -71,6 +78,7 @@ class Optimizer:
             max_grad_norm=getattr(config, "max_grad_norm", None) or math.inf,
             steps=self.steps,
             schedule=self._schedule,
+            steering=self._steering,
         )
 
     def set_schedule(self, learning_rate: float, clip_range: float) -> None:
@@ -79,6 +87,25 @@ class Optimizer:
             self._schedule[1].fill_(clip_range)
         else:
             self._schedule[0], self._schedule[1] = learning_rate, clip_range
+
+    def set_steering(self, entropy_scale: float, target_kl: float, *rate_bounds: float) -> None:
+        """With a `target_kl` above 0, each step first adapts the learning rate to it."""
+        for i, value in enumerate((entropy_scale, target_kl, *rate_bounds)):
+            if self._buffer.place.is_gpu:
+                self._steering[i].fill_(value)
+            else:
+                self._steering[i] = value
+
+    @property
+    def learning_rate(self) -> float:
+        """That of the latest step. On a GPU this waits for it."""
+        return float(self._schedule[0])
+
+    @property
+    def ent_coef(self) -> float | Tensor:
+        """This iteration's, and on a GPU a tensor, like `clip_range`."""
+        scale = self._steering[0]
+        return self._ent_coef * (scale.float() if isinstance(scale, Tensor) else float(scale))
 
     @property
     def clip_range(self) -> float | Tensor:

@@ -23,11 +23,8 @@ from pyacrl.envs.native.vector import NativeVectorEnv
 from pyacrl.envs.opening import EnvLike, ready
 from pyacrl.files import PathLike
 from pyacrl.networks.default import NETWORK_SETTINGS
-from pyacrl.training import placement
+from pyacrl.training import placement, steering
 from pyacrl.training.ranks import job_size, join
-
-# The saved arrays mean something only under these settings.
-_FIXED = (*NETWORK_SETTINGS, "normalize", "optimizer")
 
 
 def describe_env(batch: EnvBatch, env: EnvLike) -> Tree:
@@ -96,7 +93,8 @@ class Checkpoint:
                 f"{unknown[0] if config else self.algorithm!r}: upgrade pyacrl"
             )
         # Settings that were added since take their defaults.
-        self.settings = dataclasses.asdict(CONFIGS[self.algorithm](**tree["settings"]))
+        self.config = CONFIGS[self.algorithm](**tree["settings"])
+        self.settings = dataclasses.asdict(self.config)
 
     def arguments(self, env: EnvLike | None, policy: nn.Module | None, changes: Tree) -> Tree:
         """For the constructor of an agent that this fits."""
@@ -123,7 +121,7 @@ class Checkpoint:
         if env is not None and env != self.tree["env"]["id"] and not callable(env):
             saved["env_kwargs"] = {}  # they were another env's
         settings = dataclasses.asdict(CONFIGS[self.algorithm].from_settings(saved | changes))
-        for name in _FIXED:
+        for name in steering.FIXED:
             if settings.get(name) != saved.get(name):
                 raise ValueError(f"{name} cannot change: {self.path} has {saved[name]!r}")
         if ready(env) is not None and "num_envs" not in changes:
@@ -137,17 +135,6 @@ class Checkpoint:
             | {"env": env, "policy": policy}
             | ({} if encoder is None else {"encoder": encoder})
         )
-
-    def with_schedules_for(self, changes: Tree) -> Tree:
-        """The tree. A rate that is given anew, or with a new budget, starts its schedule again."""
-        changed = {name for name, value in changes.items() if value != self.settings.get(name)}
-        progress = self.tree["progress"]
-        starts = progress.get("schedule_starts", {}) | {
-            name: progress["steps"]
-            for name in changes
-            if f"{name}_schedule" in self.settings and changed & {name, "total_steps"}
-        }
-        return self.tree | {"progress": progress | {"schedule_starts": starts}}
 
     def _env(self, settings: Tree) -> EnvLike:
         env_id: str | None = self.tree["env"]["id"]

@@ -13,6 +13,7 @@ from pyacrl.config import Config, EpisodicConfig
 from pyacrl.envs.batch import EnvBatch
 from pyacrl.rollout.collector import Collector
 from pyacrl.rollout.episodes import EpisodeCollector
+from pyacrl.training import steering
 from pyacrl.training.learner import Learner
 from pyacrl.training.loop import Loop
 from pyacrl.training.metrics import Iteration
@@ -40,6 +41,9 @@ class Trainer:
             else Collector(*parts)
         )
         self.is_abandoned = False  # it was stuck in an env, and may change nothing if it wakes
+        # What the user has changed on this rank since the ranks last met.
+        self.new_settings: dict[str, Any] = {}
+        self.has_new_statistics = False
         self._fields = native.cpu().REPORT
         self._of_ranks: list[dict[str, Any]] | None = None  # each rank's collector, to be saved
         if isinstance(ranks, Group):
@@ -58,8 +62,9 @@ class Trainer:
             self.learner,
             self.collector,
         )
-        loop.is_verbose &= ranks.rank == 0
+        loop.is_speaker = ranks.rank == 0
         with ranks.together("learn"), contextlib.ExitStack() as undo:
+            self._share_settings()
             ranks.require_same({"the step count": progress.steps, "the last step": loop.goal})
             # Rank 0 may save in a callback, and cannot then ask the others for their envs.
             is_watched = ranks.collect("comparing callbacks", bool(loop.callbacks))[0]
@@ -79,7 +84,8 @@ class Trainer:
     def iterate(self, steps_done: int, count: Callable[[Iteration], None]) -> None:
         """One rollout and one update. Other threads get their turn while hosted envs step."""
         batch, collector, learner = self.batch, self.collector, self.learner
-        learning_rate = learner.algorithm.scheduled("learning_rate", steps_done)
+        if learner.is_behind:  # one of A3C's workers
+            learner.refresh()
         is_one_call = collector.is_native and collector.has_fixed_size and learner.is_one_call
         steps, measured = learner.buffer.n_steps * batch.num_envs, dict[str, float]()
         try:
@@ -91,14 +97,15 @@ class Trainer:
                 with self.turn:
                     if self.is_abandoned:
                         return
-                    clip_range = learner.algorithm.scheduled_clip_range()
-                    learner.optimizer.set_schedule(learning_rate, clip_range)
+                    set_rate = learner.steer(steps_done)
                     if is_one_call:
                         learner.iterate(batch.core, batch.observations, batch.finals)
                     else:
                         measured = learner.learn()
                     report = self._report()
-                    count(Iteration(steps * self._ranks.size, learning_rate, report, measured))
+                    rate = learner.optimizer.learning_rate if set_rate is None else set_rate
+                    steps *= self._ranks.size
+                    count(Iteration(steps, rate, set_rate is None, report, measured))
         except Exception as error:
             error.add_note(f"while training on {batch.name}")
             raise
@@ -112,6 +119,7 @@ class Trainer:
             ],
             "optimizer": learner.state_dict(),
             "statistics": learner.buffer.normalizer.state_dict(),
+            "frozen_statistics": dict(learner.buffer.normalizer.frozen),
             "wrappers": self.batch.statistics(),
             "random": {"keys": own["keys"]},
             "episodes": own["episodes"] if self._ranks.size == 1 else None,
@@ -127,6 +135,7 @@ class Trainer:
         learner.refresh()
         learner.load_state_dict(state["optimizer"])
         learner.buffer.normalizer.load_state_dict(state["statistics"])
+        learner.buffer.normalizer.frozen.update(state.get("frozen_statistics", {}))
         keys = {name: key ^ ranks.rank for name, key in state["random"]["keys"].items()}
         own = {"keys": keys, "episodes": state["episodes"] if ranks.size == 1 else None}
         if len(state.get("ranks") or ()) == ranks.size:
@@ -173,10 +182,18 @@ class Trainer:
                 self.collector.resume()
         if not isinstance(self._ranks, Group):
             return goes_on
-        table = self._ranks.meet("ending an iteration", goes_on, learner.optimizer is not optimizer)
-        if any(is_new for _, is_new in table):  # a callback changed the network
+        is_new = learner.optimizer is not optimizer or self.has_new_statistics
+        table = self._ranks.meet("ending an iteration", goes_on, is_new or bool(self.new_settings))
+        if any(is_new for _, is_new in table):  # a callback changed the agent
+            self._share_settings()
             learner.copy_first_rank()
         return all(verdict for verdict, _ in table)
+
+    def _share_settings(self) -> None:
+        """What any rank has configured holds for all."""
+        if self._ranks.size > 1 and (changes := steering.agreed(self._ranks, self.new_settings)):
+            self.learner.algorithm.configure(**changes)
+        self.new_settings, self.has_new_statistics = {}, False
 
     def _note_ranks(self) -> None:
         """Lets rank 0 save every rank's envs, until they move again, without asking the others."""
