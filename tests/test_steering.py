@@ -40,7 +40,7 @@ def test_weight_decay_is_torchs(any_back_end, kind, decoupled):
     reference = kind(twins, RATE, eps=1e-3, weight_decay=0.3)
     optimizer = rig.backend.OptimizerSettings(
         **{"adam": is_adam, "beta1": 0.9 * is_adam, "beta2": 0.999 if is_adam else 0.99},
-        **{"eps": 1e-3, "max_grad_norm": 0.5, "weight_decay": 0.3, "decoupled": decoupled},
+        **{"eps": 1e-3, "max_grad_norm": 0.1, "weight_decay": 0.3, "decoupled": decoupled},
         steps=rig.zeros(1, dtype=torch.float64),
         schedule=torch.tensor([RATE, CLIP], dtype=torch.float64, device=any_back_end),
     )
@@ -49,7 +49,7 @@ def test_weight_decay_is_torchs(any_back_end, kind, decoupled):
         learner.update(optimizer, rig.backend.UpdateSettings(**settings), None)
         for twin, parameter in zip(twins, rig.parameters, strict=True):
             twin.grad = parameter["gradient"].double()
-        assert torch.nn.utils.clip_grad_norm_(twins, 0.5) > 0.5
+        assert torch.nn.utils.clip_grad_norm_(twins, 0.1) > 0.1
         reference.step()
     for twin, parameter in zip(twins, rig.parameters, strict=True):
         torch.testing.assert_close(parameter["value"].double(), twin, rtol=0, atol=2e-5)
