@@ -36,6 +36,10 @@ class EnvBatch(abc.ABC):
     mask_table: tuple[Array, Array] | None = None
     make_copy: Callable[..., "EnvBatch"] | None = None  # takes count, seed and threads
 
+    # Once staggered, `step` calls any `ahead` when the early half has its next observations and
+    # masks. That half starts at once on the actions returned, and ignores the next step's.
+    ahead: Callable[[], Array] | None = None
+
     reads_masks: bool | None = False  # as `prepare` was told
 
     # Where it stands, as a buffer stores that. These last until the next `reset` or `step`.
@@ -75,6 +79,16 @@ class EnvBatch(abc.ABC):
 
         Returns where truncated episodes stopped, or None if there surely are none.
         """
+
+    def land_in(self, rows: Array) -> None:  # noqa: B027
+        """Offers memory to keep `observations` in, from which a card can fetch them."""
+
+    def stagger(self) -> Array | None:
+        """Splits the envs in two, if one half can step while the other is acted for.
+
+        Returns the numbers of the early half. Call it before a reset.
+        """
+        return None
 
     def masks_at(self, observations: Array) -> Array | None:
         """The masks that go with those observations, where they alone decide."""

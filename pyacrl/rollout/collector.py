@@ -13,6 +13,7 @@ from pyacrl.envs.batch import EnvBatch, EnvsMoved
 from pyacrl.envs.tally import Totals
 from pyacrl.networks.network import Memory, Network
 from pyacrl.rollout.buffer import RolloutBuffer
+from pyacrl.rollout.lookahead import Lookahead
 from pyacrl.rollout.relay import Relay
 
 Work = Callable[[], None]
@@ -49,6 +50,9 @@ class Collector:
         is_near = batch.place.name == place.name
         self._relay = None if is_near else Relay(batch.place, self._target)
         self.is_native = batch.core is not None and is_near  # no step needs the host
+        if self._relay and not batch.place.is_gpu:
+            batch.land_in(self._relay.landing)
+        self._lookahead = Lookahead(batch, network, self._target) if self._relay else None
         self._inputs = None  # of the acting graph, where a rollout cannot be one graph
         if place.is_gpu and not self.is_native:
             self._inputs = place.zeros(
@@ -160,11 +164,12 @@ class Collector:
         if relay:
             relay.begin()
         rows = relay or buffer  # where outcomes go
+        ahead = self._lookahead if self._lookahead and self._lookahead.is_exact() else None
         for t in range(buffer.n_steps):
-            self._observe(t)
-            with self._turn:
-                self._act(t, graphs)
-            finals = self._step(t, rows)
+            if ahead:
+                finals = ahead.step(t, functools.partial(self._choose, graphs), self._step, rows)
+            else:
+                finals = self._step(t, self._choose(graphs, t), rows)
             if finals is not None:  # a time limit is no ending: the critic prices what was cut off
                 self._value(finals, buffer.final_values[t], None if relay else buffer.truncated[t])
             if network.state_size:
@@ -173,6 +178,18 @@ class Collector:
         if relay:
             relay.end()
         self._value(batch.observations, buffer.last_values, None)
+
+    def _choose(self, graphs: Runner, t: int) -> Array:
+        """Fills row t up to its actions, and gives those where the envs can read them."""
+        buffer, relay = self._target, self._relay
+        self._observe(t)
+        with self._turn:
+            self._act(t, graphs)
+        if relay or not (self.is_native or buffer.place.is_gpu):
+            buffer.core.audit(t, False)  # no env is sent the answer to a NaN
+            if not relay:
+                buffer.check()
+        return relay.fetch_actions(t) if relay else buffer.actions[t]
 
     def _observe(self, t: int) -> None:
         batch, buffer = self.batch, self._target
@@ -218,16 +235,10 @@ class Collector:
             self._state[...] = placed(state)
             self._is_mid_episode[...] = True  # so that a final observation is valued with it
 
-    def _step(self, t: int, rows: Relay | RolloutBuffer) -> Array | None:
-        batch, buffer, relay = self.batch, self._target, self._relay
-        is_on_card = buffer.place.is_gpu and not relay
-        if not (self.is_native or is_on_card):
-            buffer.core.audit(t, False)  # no env is sent the answer to a NaN
-            if not relay:
-                buffer.check()
-        actions = relay.fetch_actions(t) if relay else buffer.actions[t]
+    def _step(self, t: int, actions: Array, rows: Relay | RolloutBuffer) -> Array | None:
+        batch, buffer = self.batch, self._target
         finals = batch.step(actions, rows.rewards[t], rows.terminated[t], rows.truncated[t])
-        if finals is None and is_on_card:
+        if finals is None and buffer.place.is_gpu and not self._relay:
             buffer.final_values[t].fill_(math.nan)  # so that a truncation is flagged
         if batch.scores is not None:
             rows.scores[t], rows.game_ends[t] = batch.scores, batch.game_ends

@@ -43,13 +43,20 @@ class Relay:
         }
         vars(self).update({name: self._views.get(name) for name in _OUTCOMES})
 
+    @property
+    def landing(self) -> Array:
+        """Observations that are kept here cross with no other copy."""
+        return self._views["observations"]
+
     def begin(self) -> None:
         self.valid[...] = True
 
     def send(self, name: str, t: int, row: Array) -> None:
         """One step's observations or action masks."""
         if isinstance(row, np.ndarray):
-            self._views[name][...], row = row, self._pinned[name]
+            if row is not self._views[name]:
+                self._views[name][...] = row
+            row = self._pinned[name]
         self._copy(getattr(self._buffer, name)[t], row)
 
     def fetch_actions(self, t: int) -> Array:

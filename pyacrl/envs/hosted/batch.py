@@ -13,7 +13,7 @@ from pyacrl.arrays import Array, Place
 from pyacrl.envs.batch import EnvBatch, Vector
 from pyacrl.envs.hosted import logs, statistics
 from pyacrl.envs.hosted.moves import MoveWatch
-from pyacrl.envs.hosted.scores import Scorer, Step
+from pyacrl.envs.hosted.scores import Scorer
 from pyacrl.envs.tally import HostedTally
 
 NO_MASK = (
@@ -133,10 +133,6 @@ class HostedBatch(EnvBatch):
     def _step(
         self, actions: Array, rewards: Array, terminated: Array, truncated: Array
     ) -> Array: ...
-
-    def _score(self, step: Step) -> None:
-        assert self._scorer is not None and self.scores is not None and self.game_ends is not None
-        self.scores[:], self.game_ends[:] = self._scorer.take(step)
 
     def _fail(self, error: BaseException) -> None:
         """Tidies up after an error and says where it arose. It may raise a better one."""

@@ -17,7 +17,7 @@ from pyacrl.envs.batch import EnvBatch
 from pyacrl.envs.hosted import logs
 from pyacrl.envs.hosted.batch import NO_MASK, UNEXPECTED_MASK, HostedBatch
 from pyacrl.envs.hosted.edits import EditLog, Edits, GuardsAttributes
-from pyacrl.envs.hosted.scores import Step, Taps
+from pyacrl.envs.hosted.scores import Taps
 from pyacrl.envs.tally import Numbers, numbers_in
 from pyacrl.spaces import ActionDecoder
 
@@ -90,11 +90,12 @@ class LocalBatch(HostedBatch):
                 break
         if len({id(one.unwrapped) for one in made}) < count:
             raise ValueError(f"num_envs={count} needs a function that makes a new env on each call")
-        taps = Taps(made)
+        self._taps = taps = Taps(made)
         envs, name = LocalEnvs(made, borrowed), name_of(made[0].unwrapped)
         super().__init__(envs, name, made[0], taps if taps.is_needed else None)
         layout = self.observation_layout
         self._members = [(i, env, masks.single_method(env)) for i, env in enumerate(made)]
+        self.stepped = slice(None)  # the envs that `step` moves
         self.observations, self.finals = np.zeros((2, count, *layout.shape), layout.dtype)
         self._plain = None if layout.parts else (layout.shape, layout.dtype)
         self._decode, self._first, self._index = ActionDecoder(self.action_space), first, 0
@@ -141,6 +142,9 @@ class LocalBatch(HostedBatch):
         shape = self.num_envs, self.action_layout.choices
         self.masks = np.zeros(shape, bool) if reads_masks else None
 
+    def land_in(self, rows: Array) -> None:
+        rows[...], self.observations = self.observations, rows
+
     def _reset(self, seed: int | None) -> None:
         for i, env, method in self._members:
             self._index = i
@@ -150,8 +154,8 @@ class LocalBatch(HostedBatch):
             self._mask(i, method, info)
 
     def _step(self, actions: Array, rewards: Array, terminated: Array, truncated: Array) -> Array:
-        actions, finals, infos = self._decode(actions), None, {}
-        for i, env, method in self._members:
+        actions, finals = self._decode(actions), None
+        for i, env, method in self._members[self.stepped]:
             self._index = i
             observation, reward, ends, is_cut, info = env.step(actions[i])
             if not (isinstance(reward, _NUMBERS) and abs(float(reward)) < _LARGEST):
@@ -161,21 +165,24 @@ class LocalBatch(HostedBatch):
                 finals = self.finals
                 finals[i] = self.observation_layout.stored(observation, ())
             if ends or is_cut:
-                infos[i] = numbers_in(info)  # now, since the reset may fill the same dict
+                last = numbers_in(info)  # now, since the reset may fill the same dict
                 observation, info = env.reset()
-            elif self._scorer is not None:  # a wrapper may hide the end of a game
-                infos[i] = info
+                if self._scorer is None or self._score_one(i, rewards[i], True, is_cut):
+                    self.on_ending(i, last)
+            elif self._scorer is not None and self._score_one(i, rewards[i], False, False):
+                self.on_ending(i, numbers_in(info))  # a wrapper has hidden the end of a game
             self._observe(i, observation)
             if self.reads_masks or masks.KEY in info:
                 self._mask(i, method, info)
-        if self._scorer is not None:
-            self._score(Step(rewards, terminated, truncated, {}))
-            is_over: Any = self.game_ends
-            infos = {i: numbers_in(info) for i, info in infos.items() if is_over[i]}
-        for i, numbers in infos.items():
-            if numbers:
-                self.on_ending(i, numbers)
         return finals
+
+    def _score_one(self, i: int, reward: float, has_ended: bool, is_cut: bool) -> bool:
+        """Returns whether its game is over."""
+        assert self.scores is not None and self.game_ends is not None
+        tap = self._taps.each[i]
+        self.scores[i], is_over = tap.take(is_cut) if tap.is_needed else (reward, has_ended)
+        self.game_ends[i] = is_over
+        return is_over
 
     def _observe(self, i: int, observation: Any) -> None:
         is_array = type(observation) is np.ndarray

@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 from pyacrl import checks, extras, machine
 from pyacrl.arrays import Array
 from pyacrl.envs.batch import EnvBatch, EnvsMoved, Vector
+from pyacrl.envs.hosted.halves import Halves
 from pyacrl.envs.hosted.scores import FromInfos, Step
 from pyacrl.envs.hosted.vector import VectorBatch
 
@@ -108,8 +109,18 @@ class _Emulators:
         self._clips, *on_lives = (self.settings[name] for name in _NO_AIDS)
         self._base, self._ends_at_lives = base, any(on_lives)
         self._ale = base.ale if aids else type(base)(**self.settings | _NO_AIDS).ale
-        self._theirs, self.send, self.moves = self if aids else base.ale, self._ale.send, 0
+        self._theirs, self.moves, self.is_own = self if aids else base.ale, 0, bool(aids)
         self.detach()
+
+    def split(self, batch: EnvBatch, landing: Array) -> None:
+        middle, settings = batch.num_envs // 2, self.settings | _NO_AIDS
+        del self._ale  # first, for its memory
+        sizes = [{"num_envs": n, "batch_size": 0} for n in (middle, batch.num_envs - middle)]
+        early, late = (type(self._base)(**settings | size).ale for size in sizes)
+        self._ale = Halves(early, late, middle, batch, landing)
+
+    def send(self, actions: Array, strengths: Array) -> None:
+        self._ale.send(actions, strengths)
 
     def attach(self) -> None:
         self._base.ale = self
@@ -145,6 +156,8 @@ class _Emulators:
 
 
 class AtariBatch(VectorBatch):
+    _landing: Array | None = None
+
     def __init__(self, envs: Vector, aids: dict[str, bool] | None = None) -> None:
         self._base: Any = envs.unwrapped
         _require_lockstep(type(self._base).__name__, vars(self._base), envs.num_envs)
@@ -155,6 +168,18 @@ class AtariBatch(VectorBatch):
     @property
     def time_limit(self) -> int:
         return int(self._emulators.settings["max_num_frames_per_episode"])
+
+    def land_in(self, rows: Array) -> None:
+        self._landing = rows
+
+    def stagger(self) -> Array | None:
+        """With a thread for each game, no core waits for another's turn."""
+        emulators, is_plain = self._emulators, self._mode is AutoresetMode.SAME_STEP
+        is_plain &= emulators.is_own and not self._base.continuous and self._landing is not None
+        if not (is_plain and self.num_envs > emulators.settings["num_threads"] > 0):
+            return None
+        emulators.split(self, self._landing)
+        return np.arange(self.num_envs // 2)
 
     def _last_infos(self, info: dict[str, Any]) -> Any:
         """In same-step mode, ale-py tells only of the game that follows."""

@@ -112,24 +112,24 @@ class Taps:
     """For envs in this process."""
 
     def __init__(self, envs: list[Any]) -> None:
-        self._taps = [Tap(env) for env in envs]
-        self.is_needed = any(tap.is_needed for tap in self._taps)
+        self.each = [Tap(env) for env in envs]
+        self.is_needed = any(tap.is_needed for tap in self.each)
 
     def attach(self) -> None:
-        for tap in self._taps:
+        for tap in self.each:
             tap.attach()
 
     def detach(self) -> None:
-        for tap in self._taps:
+        for tap in self.each:
             tap.detach()
 
     def restart(self) -> None:
-        for tap in self._taps:
+        for tap in self.each:
             tap.restart()
 
     def take(self, step: Step) -> tuple[Array, Array]:
         paid, is_over = step.rewards.astype(float), step.ended
-        for i, tap in enumerate(self._taps):
+        for i, tap in enumerate(self.each):
             if tap.is_needed:
                 paid[i], is_over[i] = tap.take(step.truncated[i])
         return paid, is_over

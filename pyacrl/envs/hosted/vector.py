@@ -113,8 +113,9 @@ class VectorBatch(HostedBatch):
                 new, old = self._masks_in(fresh), self._masks_in(info, ended)
                 info = {masks.KEY: np.where(ended[:, None], new, old)}
         if self._scorer is not None:
-            self._score(step)
-            is_over: Any = self.game_ends
+            assert self.scores is not None and self.game_ends is not None
+            self.scores[:], is_over = self._scorer.take(step)
+            self.game_ends[:] = is_over
             is_over = is_over if step.fillers is None else is_over & ~step.fillers
             if is_over.any():
                 self._count_infos(step.info, is_over)

@@ -1,5 +1,6 @@
 """Training and evaluation on our workers' shared rows."""
 
+import operator
 import secrets
 import weakref
 
@@ -14,6 +15,8 @@ from pyacrl.envs.hosted.workers.vector import WorkerEnvs
 
 class WorkerBatch(RemoteBatch):
     envs: WorkerEnvs
+    _landing: Array | None = None
+    _is_staggered = _is_ahead = False
 
     def __init__(self, envs: WorkerEnvs) -> None:
         super().__init__(envs, envs.description.name, envs, None)
@@ -36,29 +39,87 @@ class WorkerBatch(RemoteBatch):
     def follow(self, original: EnvBatch) -> None:
         self.envs.follow(original.edits())
 
+    def land_in(self, rows: Array) -> None:
+        self._landing = rows
+
+    def stagger(self) -> Array | None:
+        if any(part.start == part.stop for part in self.envs.halves[0]):
+            return None
+        self._is_staggered = True
+        return np.r_[self.envs.halves[0]]
+
     @property
     def _is_stopped(self) -> bool:
         return self.envs.is_stopped and not self.envs.closed
 
     def _reset(self, seed: int | None) -> None:
         self.gives_masks = self.envs.restart(seed, self.reads_masks)
+        self._is_ahead = False
         self._take_rows()
 
     def _step(self, actions: Array, rewards: Array, terminated: Array, truncated: Array) -> Array:
+        if self.ahead or self._is_ahead:
+            return self._step_halves(actions, rewards, terminated, truncated)
         rows = self.envs.rows
         rows.actions[...] = actions.reshape(rows.actions.shape)
         for env, numbers in self.envs.advance(size := rewards.itemsize):
             self.tally.add(env, numbers)
         rewards[:], terminated[:] = rows.rewards[size], rows.terminated
         truncated[:] = rows.truncated
+        for own, shared in self._copies:
+            own[...] = shared
         return rows.finals if np.count_nonzero(truncated) else None
+
+    def _step_halves(self, actions: Array, *outcome: Array) -> Array:
+        """A half's rows are copied out before it is sent on, and so writes to them again."""
+        envs, rows, endings, finals = self.envs, self.envs.rows, [], None
+        if not self._is_ahead:
+            self._start(0, actions)
+        self._start(1, actions)
+        shared = rows.rewards[4], rows.terminated, rows.truncated
+        copies = [*self._copies, *zip(outcome, shared, strict=True)]
+        for half, parts in enumerate(envs.halves):
+            endings += envs.finish_half(half)
+            for part in parts:
+                for own, theirs in copies:
+                    own[part] = theirs[part]
+                if np.count_nonzero(rows.truncated[part]):
+                    finals = self.finals
+                    finals[part] = rows.finals[part]
+            if half == 0:
+                self._is_ahead = self.ahead is not None
+                if self.ahead:
+                    self._start(0, self.ahead())
+        for env, numbers in sorted(endings, key=operator.itemgetter(0)):
+            self.tally.add(env, numbers)
+        return finals
+
+    def _start(self, half: int, actions: Array) -> None:
+        shared = self.envs.rows.actions
+        actions = actions.reshape(shared.shape)
+        for part in self.envs.halves[half]:
+            shared[part] = actions[part]
+        self.envs.start_half(half)
 
     def _take_rows(self) -> None:
         """Restarted workers have new ones."""
         rows = self.envs.rows
-        self.observations, self.masks = rows.observations, rows.masks if self.reads_masks else None
+        self._copies: list[tuple[Array, Array]] = []
+        self.observations = self._view(rows.observations, self._landing)
+        self.masks = self._view(rows.masks) if self.reads_masks else None
         if self.envs.description.has_scores:
-            self.scores, self.game_ends = rows.scores, rows.game_ends
+            self.scores, self.game_ends = self._view(rows.scores), self._view(rows.game_ends)
+        if self._is_staggered:
+            self.finals = np.zeros_like(rows.finals)
+
+    def _view(self, shared: Array, memory: Array | None = None) -> Array:
+        """The row itself, or once staggered, a copy that each step keeps up."""
+        if not self._is_staggered:
+            return shared
+        own = np.empty_like(shared) if memory is None else memory
+        own[...] = shared
+        self._copies.append((own, shared))
+        return own
 
     def _stop_workers(self, error: BaseException) -> None:
         self.envs.stop()

@@ -16,7 +16,7 @@ from pyacrl.envs.hosted.infos import split_info
 from pyacrl.envs.hosted.local import Env, LocalBatch
 from pyacrl.envs.hosted.streams import seed_global_streams
 from pyacrl.envs.hosted.workers.processes import encode, send
-from pyacrl.envs.hosted.workers.rows import MESSAGE, Rows
+from pyacrl.envs.hosted.workers.rows import HALF, MESSAGE, Rows, halves
 from pyacrl.envs.hosted.workers.signals import Bell, Countdown
 from pyacrl.envs.tally import Numbers
 
@@ -72,7 +72,8 @@ class Member:
         self._own, self._envs = slice(span.start, span.stop), self.batch.envs
         self._envs.autoreset_mode = mode
         self.endings: list[tuple[int, Numbers]] = []  # of the last step
-        self.batch.on_ending = lambda i, numbers: self.endings.append((span[i], numbers))
+        self.batch.on_ending = self._note_ending
+        self._halves, self.turn = halves(range(len(span))), 0
 
     def describe(self) -> Description:
         batch, envs = self.batch, self._envs
@@ -93,6 +94,7 @@ class Member:
     def restart(self, seed: int | None, reads_masks: bool | None) -> bool:
         """Returns whether the envs give masks."""
         self._resume()
+        self.turn = 0
         self.batch.prepare(HOST, reads_masks)
         if reads_masks:
             self.batch.masks = self._rows.masks[self._own]
@@ -101,11 +103,13 @@ class Member:
         self.batch.reset(seed)
         return self.batch.gives_masks
 
-    def advance(self, reward_size: int) -> None:
+    def advance(self, order: int) -> None:
         self._resume()
         self.endings.clear()
-        self.batch.step(*self._step_rows[reward_size])
-        self._rows.has_endings[self._own.start] = bool(self.endings)
+        self.batch.stepped = stepped = self._halves[self.turn] if order == HALF else slice(0, None)
+        self.batch.step(*self._step_rows[4 if order == HALF else order])
+        self._rows.has_endings[self._own.start + stepped.start] = bool(self.endings)
+        self.turn ^= order == HALF
 
     def follow(self, edits: list[Edits]) -> None:
         for log, each in zip(self._envs.edit_logs, edits, strict=True):
@@ -143,6 +147,10 @@ class Member:
         each, infos = iterate(self._envs.observation_space, observations), rest[-1]
         return [*zip(each, *rest[:-1], split_info(infos, self.batch.num_envs), strict=True)]
 
+    def _note_ending(self, env: int, numbers: Numbers) -> None:
+        if numbers:
+            self.endings.append((self._own.start + env, numbers))
+
     def _resume(self) -> None:
         if self.batch.is_paused:
             self.batch.resume()
@@ -160,7 +168,7 @@ def serve(
     mode: AutoresetMode,
     pipe: Any,
     bell: Bell,
-    countdown: Countdown,
+    *countdowns: Countdown,
 ) -> None:
     """After a failure it stays until it is dismissed, so that none is taken for a death."""
     try:
@@ -173,14 +181,16 @@ def serve(
     with contextlib.closing(member):
         if pickle.loads(pipe.recv_bytes()) is None:
             return
-        order = member.share(recv_handle(pipe), count).order
+        rows = member.share(recv_handle(pipe), count)
         while bell.wait():
-            if (reward_size := order[0]) != MESSAGE:
+            if (order := rows.order[0]) != MESSAGE:
+                countdown = countdowns[member.turn if order == HALF else 0]
                 try:
-                    member.advance(reward_size)
+                    member.advance(order)
                 except BaseException as error:
-                    order[0] = MESSAGE  # which tells the caller that there is one for it
-                    countdown.bell.ring()
+                    rows.has_failed[0] = True
+                    for each in countdowns:
+                        each.bell.ring()
                     send(pipe, Failure.of(error, f"env {member.batch.current}"))
                 else:
                     countdown.arrive()

@@ -12,7 +12,14 @@ import numpy as np
 from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, Array, Shape
 from pyacrl.spaces import Layout
 
-MESSAGE = 0  # the order to read the pipe. To step, it is the size of a reward in bytes.
+# Orders. To step all envs, one is the size of a reward in bytes.
+MESSAGE = 0  # to read the pipe
+HALF = 1  # to step the half whose turn it is, with rewards of float32
+
+
+def halves(span: range) -> tuple[slice, slice]:
+    middle = span.start + len(span) // 2
+    return slice(span.start, middle), slice(middle, span.stop)
 
 
 def nameless_file() -> IO[bytes]:
@@ -26,13 +33,15 @@ class Rows:
     def __init__(self, file: int, count: int, observation: Layout, action: Layout) -> None:
         self._file, self._end = file, 0
         self.order = self._map((1,), np.dtype(np.uint8)).data
+        self.has_failed = self._map((1,), BOOL).data  # then a pipe tells how
         self.actions = self._map((count, *action.shape), action.dtype)
         self.observations, self.finals = self._map(
             (2, count, *observation.shape), observation.dtype
         )
         self.rewards = {x.itemsize: self._map((count,), x) for x in (FLOAT32, FLOAT64)}
         self.terminated, self.truncated, self.game_ends = self._map((3, count), BOOL)
-        self.has_endings = self._map((count,), BOOL).data  # at a worker's first env: see its pipe
+        # Set at the first env that a worker has stepped, if it has sent any endings' numbers.
+        self.has_endings = self._map((count,), BOOL).data
         self.scores = self._map((count,), FLOAT64)
         self.masks = self._map((count, action.choices), BOOL)
 

@@ -18,10 +18,12 @@ from pyacrl.envs.hosted.edits import Edits, GuardsAttributes
 from pyacrl.envs.hosted.local import Env
 from pyacrl.envs.hosted.workers.member import Description, Failure, name_span, serve
 from pyacrl.envs.hosted.workers.processes import Processes, encode, send, start_method
-from pyacrl.envs.hosted.workers.rows import MESSAGE, Rows, nameless_file
+from pyacrl.envs.hosted.workers.rows import HALF, MESSAGE, Rows, halves, nameless_file
 from pyacrl.envs.hosted.workers.signals import Bell, Countdown
 from pyacrl.envs.tally import Numbers
 from pyacrl.spaces import action_layout, observation_layout
+
+Endings = list[tuple[int, Numbers]]  # the envs whose episodes a step has ended with numbers
 
 
 class WorkerEnvs(GuardsAttributes, VectorEnv[Any, Any, Any]):
@@ -36,6 +38,9 @@ class WorkerEnvs(GuardsAttributes, VectorEnv[Any, Any, Any]):
         self._make, self.num_envs, self.autoreset_mode = make, count, mode
         bounds = [count * i // workers for i in range(workers + 1)]
         self._spans = [*itertools.starmap(range, itertools.pairwise(bounds))]
+        self.halves = [
+            *zip(*map(halves, self._spans), strict=True)
+        ]  # each worker has a part of both
         self._talking = threading.RLock()  # A3C's callbacks may ask too
         self._orders: list[Any] = []
         self.edits: list[Edits] = []  # of each env
@@ -63,14 +68,16 @@ class WorkerEnvs(GuardsAttributes, VectorEnv[Any, Any, Any]):
         context, count = multiprocessing.get_context(start_method()), len(self._spans)
         spare_cores = machine.thread_count(None) - count
         self._bells = [Bell(context, spare_cores >= 0) for _ in self._spans]
-        self._countdown = Countdown(context, count, spare_cores > 0)
+        self._countdowns = [Countdown(context, count, spare_cores > 0) for _ in self.halves]
+        self._under_way: list[int] = []
+        self._finished: dict[int, Endings] = {}
         self._orders = []
         self._workers = workers = Processes(functools.partial(_ring, self._orders, self._bells))
         with self._stopping_on_failure(), nameless_file() as file:
             for span, bell in zip(self._spans, self._bells, strict=True):
                 parts = self._make, span, self.num_envs, seed, self.autoreset_mode
                 work = functools.partial(serve, *parts)
-                workers.start(name_span(span), work, bell, self._countdown)
+                workers.start(name_span(span), work, bell, *self._countdowns)
             self._describe(workers.gather(_raise_failure))
             layouts = (
                 observation_layout(self.single_observation_space),
@@ -96,26 +103,27 @@ class WorkerEnvs(GuardsAttributes, VectorEnv[Any, Any, Any]):
     def restart(self, seed: int | None, reads_masks: bool | None) -> bool:
         """Resets into the rows. Returns whether the envs give masks."""
         self.moves += 1
-        return any(self._ask([("restart", seed, reads_masks)] * len(self._spans), _raise_failure))
+        answers = self._ask([("restart", seed, reads_masks)] * len(self._spans), _raise_failure)
+        self._finished.clear()
+        return any(answers)
 
-    def advance(self, reward_size: int) -> list[tuple[int, Numbers]]:
-        """One step from the rows and into them. Gives the numbers of the episodes that it ended."""
+    def advance(self, reward_size: int) -> Endings:
+        """One step from the rows and into them."""
         with self._talking:
-            order, done, workers = self.rows.order, self._countdown.bell, self._workers
-            order[0] = reward_size
-            self._countdown.start()
-            for bell in self._bells:
-                bell.ring()
-            workers.wait(done.wait)
-            vars(self)["moves"] += 1  # past the guard, which costs a microsecond
-            while order[0] == MESSAGE:  # the others' endings may come before the failure
-                first = multiprocessing.connection.wait(workers.pipes)[0]
-                _raise_failure(workers.receive(workers.pipes.index(first)))
-            endings, has_endings = [], self.rows.has_endings
-            for index, span in enumerate(self._spans):
-                if has_endings[span.start]:
-                    endings += workers.receive(index)
-            return endings
+            self._order(reward_size, 0)
+            return self._await(0, self._spans)
+
+    def start_half(self, half: int) -> None:
+        """The two take turns, from half 0 on, and both may be under way."""
+        with self._talking:
+            self._under_way.append(half)
+            self._order(HALF, half)
+
+    def finish_half(self, half: int) -> Endings:
+        with self._talking:
+            while half not in self._finished:
+                self._settle_one()
+            return self._finished.pop(half)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         if not isinstance(seed, list | tuple):
@@ -147,6 +155,29 @@ class WorkerEnvs(GuardsAttributes, VectorEnv[Any, Any, Any]):
                 self._ask([("close",)] * len(self._spans), _raise_failure)  # however long it takes
         finally:
             self.stop()
+
+    def _order(self, order: int, countdown: int) -> None:
+        self.rows.order[0] = order
+        self._countdowns[countdown].start()
+        for bell in self._bells:
+            bell.ring()
+
+    def _await(self, countdown: int, spans: Sequence[range | slice]) -> Endings:
+        rows, workers = self.rows, self._workers
+        workers.wait(self._countdowns[countdown].bell.wait)
+        vars(self)["moves"] += 1  # past the guard, which costs a microsecond
+        while rows.has_failed[0]:  # endings may come before the failure
+            first = multiprocessing.connection.wait(workers.pipes)[0]
+            _raise_failure(workers.receive(workers.pipes.index(first)))
+        endings = []
+        for index, span in enumerate(spans):
+            if rows.has_endings[span.start]:
+                endings += workers.receive(index)
+        return endings
+
+    def _settle_one(self) -> None:
+        half = self._under_way.pop(0)
+        self._finished[half] = self._await(half, self.halves[half])
 
     def _describe(self, found: list[Description]) -> None:
         first = found[0]
@@ -194,6 +225,8 @@ class WorkerEnvs(GuardsAttributes, VectorEnv[Any, Any, Any]):
             if self.is_stopped:
                 raise RuntimeError("the envs are closed")
             with self._stopping_on_failure():
+                while self._under_way:
+                    self._settle_one()
                 _ring(self._orders, self._bells)
                 for pipe, message in zip(self._workers.pipes, messages, strict=True):
                     with contextlib.suppress(ConnectionError):  # `gather` tells how it died
