@@ -61,7 +61,7 @@ def test_settings_that_do_not_belong():
         A2C("CartPole-v1", clip_range=0.1)
     with pytest.raises(ValueError, match="the env has 2"):
         PPO(make_vec("CartPole-v1", 2), num_envs=3)
-    with pytest.raises(ValueError, match="no preset"):
+    with pytest.raises(ValueError, match="unknown env"):
         PPO.from_preset("CartPole-v7")
 
 

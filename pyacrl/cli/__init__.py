@@ -11,7 +11,8 @@ from pyacrl.cli.arguments import Parser
 
 _COMMANDS = {
     "train": "train an agent and evaluate it",
-    "eval": "score a saved agent",
+    "sweep": "tune settings for an env",
+    "eval": "score a saved agent, or a folder of seeds",
     "record": "film a saved agent as a GIF or an MP4",
     "plot": "draw the learning curves of runs",
     "export": "write a saved agent's policy as ONNX",

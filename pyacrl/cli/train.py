@@ -86,7 +86,8 @@ def _train_seeds(request: Request, console: "Console") -> tuple[Path, Stop]:
 @contextlib.contextmanager
 def _started(request: Request, seeds: str, console: "Console") -> Iterator[Path]:
     job, folder = request.job, request.folder
-    source = "the tuned preset" if job.is_tuned else "default settings"
+    source = "the tuned preset" if job.is_tuned else "the general preset"
+    source = source if job.preset else "default settings"
     source = "the run's settings" if request.resumes else source
     with contextlib.ExitStack() as stack:
         if folder is None or not request.resumes:

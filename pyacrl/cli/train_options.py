@@ -15,7 +15,7 @@ import tyro
 from pyacrl import checks
 from pyacrl.cli.arguments import Parser, named_env
 from pyacrl.config import CONFIGS
-from pyacrl.presets import all_presets
+from pyacrl.presets import all_presets, preset
 from pyacrl.runs.folder import CONFIG, require_resumable
 from pyacrl.runs.job import Job, read_values
 
@@ -27,8 +27,8 @@ class Request(NamedTuple):
     trusts_env: bool  # the user named it, rather than the resumed folder
 
 
-def parse(arguments: Sequence[str]) -> Request:
-    parser = Parser("pyacrl train", add_help=False, allow_abbrev=False)
+def parse(arguments: Sequence[str], command: str = "train") -> Request:
+    parser = Parser(f"pyacrl {command}", add_help=False, allow_abbrev=False)
     parser.add_argument("--algo", type=str.lower)
     parser.add_argument("--config", type=Path)
     parser.add_argument("--out", type=Path)
@@ -55,7 +55,7 @@ def parse(arguments: Sequence[str]) -> Request:
         defaults = Job.from_values(earlier | asked | {"env": job.env, "preset": job.preset})
         named, job = _read(rest, defaults)
     if not job.env:
-        raise ValueError("name an env, as in `pyacrl train CartPole-v1`")
+        raise ValueError(f"name an env, as in `pyacrl {command} CartPole-v1`")
 
     trusts_env = bool(named or "env" in asked)
     if early.resume:
@@ -64,7 +64,16 @@ def parse(arguments: Sequence[str]) -> Request:
             command = shlex.join(["pyacrl", "train", job.env, "--resume", str(folder)])
             raise ValueError(f"this run's env imports a module; if you trust it: {command}")
     named_env(job.env)
+    if job.preset and not job.is_tuned and not early.resume:
+        given = {k: v for k, v in vars(job.settings).items() if k in {*asked, *named_options(rest)}}
+        job = job.with_settings(**preset(job.algo, job.env, given) | given)
     return Request(job, folder, bool(early.resume), trusts_env)
+
+
+def named_options(arguments: Sequence[str]) -> list[str]:
+    """As settings spell them: --no-normalize and --n-steps=5 give normalize and n_steps."""
+    words = [word.partition("=")[0].replace("-", "_") for word in arguments if word[:2] == "--"]
+    return [re.sub("^__(no_)?", "", word) for word in words if word != "__"]
 
 
 def _spelt_out(word: str) -> str:
@@ -136,7 +145,7 @@ def _read(arguments: Sequence[str], job: Job) -> tuple[str, Job]:
             config: A TOML file of these options. The command line overrides it.
             seeds: Train this many seeds across the cores, counting up from --seed or 0.
             eval_episodes: Greedy episodes to play after training; 0 for none.
-            preset: Start from the env's tuned settings, where there are some.
+            preset: Start from the env's tuned settings, or else from the general preset.
             log_every: Env steps between rows of metrics; by default, 100 to 1,000 rows a run.
             tensorboard: Write the metrics for TensorBoard too.
         """
@@ -162,10 +171,8 @@ def _read(arguments: Sequence[str], job: Job) -> tuple[str, Job]:
 def _require_known_options(arguments: Sequence[str], algo: str) -> None:
     names = [*Job.keys(algo), "out", "resume", "config", "help"]
     known = [f"--{name.replace('_', '-')}" for name in names if name != "env"]
-    for word in arguments:
-        if word.startswith("--") and len(word) > 2:
-            option = re.sub("^--no-", "--", word.partition("=")[0].replace("_", "-"))
-            checks.known_names(f"{algo.upper()} option", [option], known)
+    given = [f"--{name.replace('_', '-')}" for name in named_options(arguments)]
+    checks.known_names(f"{algo.upper()} option", given, known)
 
 
 def _plain(panel: str) -> str:

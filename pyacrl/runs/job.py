@@ -86,7 +86,7 @@ def _with_nulls(value: Any) -> Any:
     return None if value == "None" else value
 
 
-def read_values(path: Path) -> dict[str, Any]:
+def read_values(path: Path, has_tables: bool = False) -> dict[str, Any]:
     try:
         table = tomllib.loads(path.read_text("utf-8-sig"))
     except UnicodeDecodeError:
@@ -95,7 +95,7 @@ def read_values(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
     values: dict[str, Any] = {}
     for key, value in table.items():
-        if isinstance(value, dict) and key.replace("-", "_") != "env_kwargs":
+        if isinstance(value, dict) and not has_tables and key.replace("-", "_") != "env_kwargs":
             raise ValueError(f"{path} has a section [{key}]: put its keys at the top level")
         if (name := key.replace("-", "_")) in values:
             raise ValueError(f"{path} sets {name} twice")

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import multiprocessing
 import os
+import re
 import signal
 import threading
 from collections.abc import Iterator
@@ -15,6 +16,15 @@ from pyacrl.runs.job import Job
 from pyacrl.runs.stopping import SIGNALS, Stop
 
 _stop = Stop()  # a worker's
+
+
+def seed_folders(folder: Path) -> dict[int, Path]:
+    found = {
+        int(match[1]): path
+        for path in folder.glob("seed-*")
+        if path.is_dir() and (match := re.fullmatch("seed-([0-9]+)", path.name))
+    }
+    return dict(sorted(found.items()))
 
 
 def train_seeds(job: Job, folder: Path, trusts_env: bool) -> Iterator[tuple[int, float | None]]:

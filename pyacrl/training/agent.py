@@ -106,9 +106,12 @@ class Agent(Generic[ConfigType]):
         return join(is_distributed)
 
     @classmethod
-    def from_preset(cls, env_id: str, **settings: Any) -> Self:
-        """The tuned settings and step budget for an env. Keywords override them."""
-        tuned = preset(cls.name, env_id)
+    def from_preset(cls, env_id: EnvLike, **settings: Any) -> Self:
+        """The env's own tuned settings and step budget, or else the general ones for its spaces.
+
+        It takes any env that the constructor does. Keywords override the preset.
+        """
+        tuned = preset(cls.name, env_id, settings)
         if settings.get("policy") is not None:
             tuned = {name: value for name, value in tuned.items() if name not in NETWORK_SETTINGS}
         return cls(env_id, **(tuned | settings))

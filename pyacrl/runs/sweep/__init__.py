@@ -1,0 +1,1 @@
+"""Tunes a job's settings with Optuna."""
