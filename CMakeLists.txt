@@ -51,7 +51,8 @@ set(shared_kernels
   csrc/runtime/device.cpp)
 set(cpu_kernels
   csrc/learn/cpu/learner.cpp csrc/net/cpu/layers.cpp csrc/net/cpu/linear.cpp
-  csrc/net/cpu/network.cpp csrc/net/cpu/tower.cpp csrc/rollout/cpu/collect.cpp)
+  csrc/net/cpu/memory.cpp csrc/net/cpu/network.cpp csrc/net/cpu/norm.cpp csrc/net/cpu/tower.cpp
+  csrc/rollout/cpu/collect.cpp)
 set(grid_kernels csrc/learn/cuda/learner.cpp csrc/net/cuda/network.cpp csrc/rollout/cuda/collect.cpp)
 pyacrl_round_exactly(csrc/envs/built_in.cpp)
 pyacrl_round_exactly("${PROJECT_BINARY_DIR}/csrc/envs/built_in.cpp.cu")

@@ -101,13 +101,26 @@ class ReferenceLearner:
             self.policy.parameters(), config.learning_rate, eps=config.optimizer_eps
         )
 
+    def replay(self, state, starts, kept):
+        """A recurrent policy on these sequences, as a function of their observations."""
+
+        def run(features):
+            outputs = self.policy(features, state.double(), starts)[:-1]
+            return [
+                x if kept is None or (len(outputs) == 3 and x is outputs[1]) else x[kept]
+                for x in outputs
+            ]
+
+        return run
+
     def loss(self, batch, clip_range):
         config, batch = self.config, batch.to("cpu")
         features, actions, old_log_probs, old_values, advantages, returns = (
             tensor.double() if tensor.is_floating_point() else tensor for tensor in batch[:6]
         )
+        policy = self.policy if batch.sequences is None else self.replay(*batch.sequences)
         distribution, values = distribution_and_values(
-            self.policy, features, self.sizes, batch.action_masks
+            policy, features, self.sizes, batch.action_masks
         )
         shape = distribution.batch_shape + distribution.event_shape
         log_probs = distribution.log_prob(actions.reshape(shape))

@@ -24,7 +24,7 @@ from scripted import counting_envs
 from torch import nn
 
 import pyacrl
-from pyacrl import cli
+from pyacrl import cli, native
 from pyacrl.rollout.batch import Batch
 from pyacrl.runs.logs import read_curve
 from pyacrl.training import ranks
@@ -57,7 +57,7 @@ def state_of(agent):
 
 def rollout_of(agent):
     arrays = agent.buffer._arrays
-    names = arrays.keys() - {"key", "carries", "report"}
+    names = arrays.keys() - {"key", "carries", "report", "recurrent_state", "is_mid_episode"}
     return {name: torch.as_tensor(arrays[name]).cpu().numpy().copy() for name in names}
 
 
@@ -139,6 +139,55 @@ def test_an_update_equals_one_process_on_the_joined_minibatches(
         assert any(0 < each.metrics.updates < 40 for each in ours)
     if env == "lopsided":
         assert any(None in each.batches for each in theirs)
+
+
+def train_on_both_engines(rank, algorithm, env, settings):
+    """The last of the three has a hook on one rank alone, so the other must leave its engine."""
+    found = []
+    for engine in ("torch", "fused", "auto"):
+        settings = SMALL | {"seed": 0} | settings | {"engine": engine}
+        agent = getattr(pyacrl, algorithm)(make_env(env, rank), **settings)
+        if engine == "auto" and rank == 1:
+            next(agent.policy.parameters()).register_hook(lambda gradient: gradient)
+        start = flat_weights(agent.policy)
+        agent.learn(3 * agent.config.num_envs * agent.config.n_steps)
+        found.append((flat_weights(agent.policy) - start, agent.metrics, state_of(agent)))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings"),
+    [
+        ("PPO", "Pendulum-v1", {"batch_size": 24, "n_epochs": 2, "normalize": True}),
+        ("PPO", "Pendulum-v1", {"batch_size": 16, "target_kl": 0.01, "learning_rate": 0.01}),
+        ("PPO", "next-step", {"batch_size": 10, "n_epochs": 2, "layer_norm": True}),
+        ("PPO", "lopsided", {"batch_size": 16, "n_epochs": 2}),
+        ("A2C", "lopsided", {"n_steps": 1, "normalize_advantage": True}),
+        ("PPO", "next-step", {"batch_size": 20, "recurrent": "lstm", "sequence_length": 6}),
+        ("A2C", "lopsided", {"n_steps": 1, "recurrent": "mingru", "recurrent_layers": 2}),
+    ],
+)
+@pytest.mark.parametrize("back_end", ["own", "emulated_grid"])
+def test_a_fused_update_equals_that_of_autograd(pair, algorithm, env, settings, back_end, device):
+    if back_end != "own" and (device == "cuda" or not native.is_built(back_end)):
+        pytest.skip("the emulated grid is not built, or is not for a card")
+    settings = {"device": device, "optimizer_eps": 1e-3} | settings
+    ours, theirs = pair(on_back_end, back_end, train_on_both_engines, algorithm, env, settings)
+    for (moved, metrics, state), (_, _, other_state) in zip(ours, theirs, strict=True):
+        assert torch.equal(state, other_state)
+        assert relative_error(moved, ours[0][0]) < 2e-3
+        for name in ("policy_loss", "value_loss", "entropy", "approx_kl", "grad_norm", "updates"):
+            expected = pytest.approx(getattr(ours[0][1], name), rel=2e-3, abs=1e-5)
+            assert getattr(metrics, name) == expected, name
+
+
+def on_back_end(rank, name, function, *arguments):
+    with mock.patch.dict(os.environ, {} if name == "own" else {"PYACRL_ISA": name}):
+        native.instruction_set.cache_clear(), native.cpu.cache_clear()
+        try:
+            return function(rank, *arguments)
+        finally:
+            native.instruction_set.cache_clear(), native.cpu.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -237,17 +286,13 @@ def learn_cartpole(rank):
     settings = {"num_envs": 16, "n_steps": 64, "batch_size": 512, "n_epochs": 4, "threads": 1}
     agent = pyacrl.PPO("CartPole-v1", **settings, learning_rate=3e-3, verbose=rank == 0)
     agent.learn(16_000)
-    return (
-        agent.metrics.episode_return,
-        agent.trainer.learner.network.core is not None,
-        agent.engine_reason,
-    )
+    return agent.metrics.episode_return, agent.engine
 
 
-def test_two_ranks_learn_with_fused_rollouts(pair):
+def test_two_ranks_learn_on_the_fused_engine(pair):
     """A random policy gets 22."""
     ours, theirs = pair(learn_cartpole)
-    assert ours == theirs and ours[0] > 40 and ours[1] and "2 ranks" in ours[2]
+    assert ours == theirs and ours[0] > 40 and ours[1] == "fused"
 
 
 def stop_on_one_rank(rank, how, culprit):
@@ -326,7 +371,6 @@ def make_and_learn(rank, algorithm, settings, of_rank_1, steps=(64, 64)):
         *(((name, {}, {}), f"{name} cannot train on 2 ranks") for name in ("VPG", "A3C", "TRPO")),
         (("A2C", {"num_envs": 3}, {}), "num_envs is the whole job's, and 3 cannot be shared"),
         (("PPO", {"batch_size": 33}, {}), "batch_size is the whole job's"),
-        (("PPO", {"engine": "fused"}, {}), "2 ranks join their gradients"),
         (("PPO", {}, {"gamma": 0.5}), "gamma is 0.99 on rank 0, but 0.5 on rank 1"),
         (("PPO", {}, {"gamma": 2}), "gamma"),
         (("PPO", {"width": 4}, {"width": 5}), "out of step: rank 0 is copying a network"),
@@ -465,7 +509,7 @@ def test_torchrun_keeps_one_run_folder_and_saves_at_ctrl_c(tmp_path):
         finally:
             job.send_signal(signal.SIGINT)
         printed = job.communicate()[0]
-    assert printed.count("torch engine, 2 ranks") == printed.count("stopped and saved") == 1, (
+    assert printed.count("fused engine, 2 ranks") == printed.count("stopped and saved") == 1, (
         printed
     )
     (folder,) = (tmp_path / "runs").iterdir()

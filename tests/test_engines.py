@@ -14,9 +14,10 @@ from oracle import NoiseEnv, ReferenceLearner, distribution_and_values, flat_wei
 import pyacrl
 from pyacrl.arrays import to_numpy
 from pyacrl.networks.default import NETWORK_SETTINGS
+from pyacrl.rollout.sequences import sequence_minibatches
 
 
-def random_agent(case, device, engine, algorithm=None, is_structured=False):
+def random_agent(case, device, engine, algorithm=None, is_structured=False, adjust=None):
     """Case numbers walk through the on/off settings; sizes and coefficients are drawn."""
     random = np.random.default_rng(case)
 
@@ -74,6 +75,8 @@ def random_agent(case, device, engine, algorithm=None, is_structured=False):
             "clip_range_vf": pick(None, 0.02),
             "target_kl": pick(None, None, 1e-4),
         }
+    if adjust:
+        observations, actions = adjust(pick, settings, observations, actions)
     envs = SyncVectorEnv(
         [lambda: NoiseEnv(observations, actions, masked)] * num_envs,
         autoreset_mode=pick("NextStep", "SameStep", "Disabled"),
@@ -104,7 +107,8 @@ def learn_and_recall_batches(agent):
     buffer.rewind()
     epochs = range(getattr(config, "n_epochs", 1))
     size = getattr(config, "batch_size", None)
-    batches = [batch for _ in epochs for batch in buffer.minibatches(size, encode=True)]
+    draw = sequence_minibatches if buffer.state_size else type(buffer).minibatches
+    batches = [batch for _ in epochs for batch in draw(buffer, size, encode=True)]
     for name, (after, _) in statistics.items():
         buffer.normalizer.arrays[name][:] = after
     return batches
@@ -161,12 +165,17 @@ def test_whole_episode_updates_match_autograd(algorithm, case, any_back_end):
 
 @pytest.mark.parametrize("case", range(32, 56))
 def test_one_fused_gradient_is_right_in_every_parameter(case, any_back_end):
+    assert_each_gradient_matches(random_agent(case, any_back_end, "fused"))
+
+
+def assert_each_gradient_matches(drawn, iterations=1):
     """Parameter by parameter, since a large gradient would hide a wrong small one."""
-    drawn = random_agent(case, any_back_end, "fused")
     settings = {k: v for k, v in vars(drawn.config).items() if k not in NETWORK_SETTINGS}
     if drawn.name == "ppo":
         settings |= {"n_epochs": 1, "batch_size": 10**6}
     agent = type(drawn)(drawn.envs, policy=drawn.policy, **settings)
+    for _ in range(iterations - 1):
+        agent.learn(1)
     reference = ReferenceLearner(agent)
     reference.update(
         learn_and_recall_batches(agent), 0, getattr(agent.config, "clip_range", math.inf)

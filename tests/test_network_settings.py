@@ -124,21 +124,21 @@ def test_small_grids_keep_their_codes_apart_and_older_weights_keep_their_scale()
     agent, seen = agent_on(GRID), []
     layers = agent.policy.encoder.parts[0].layers
     layers.register_forward_pre_hook(lambda _, inputs: seen.append(float(inputs[0].max())))
-    for code in (1, 2, 255):
+    for code in (1, 15, 255):
         agent.predict(np.full(GRID.shape, code, np.uint8))
-    np.testing.assert_allclose(seen, np.log([2, 3, 256]) / 2, rtol=1e-6)
+    np.testing.assert_allclose(seen, [0.5, 7.5, 1], rtol=1e-6)
 
     state = agent.state_dict()
-    del state["policy"]["encoder.parts.0.log_gain"]
+    del state["policy"]["encoder.parts.0.code_scale"]
     agent.load_state_dict(state)
-    agent.predict(np.full(GRID.shape, 51, np.uint8))
-    assert seen[-1] == pytest.approx(0.2)
+    agent.predict(np.full(GRID.shape, 3, np.uint8))
+    assert seen[-1] == pytest.approx(3 / 255)
 
 
 def test_a_pickle_of_an_earlier_release_still_runs():
     policy = agent_on(GRID, recurrent="gru").policy
     for module in policy.modules():
-        for name in ("actor_columns", "log_gain", "critic_only", "depth"):
+        for name in ("actor_columns", "code_scale", "critic_only", "depth"):
             module._buffers.pop(name, None), vars(module).pop(name, None)
     inputs = torch.ones(1, *GRID.shape), torch.zeros(1, 128), torch.ones(1, 1, dtype=torch.bool)
     assert pickle.loads(pickle.dumps(policy))(*inputs)[0].shape == (1, 2)

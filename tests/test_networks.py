@@ -41,9 +41,7 @@ def test_an_image_is_stored_as_bytes_and_convolved_the_right_way_up(shape, as_ch
     first.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].cpu()))
     stored = to_numpy(agent.learn(1).buffer.observations)
     assert stored.dtype == np.uint8
-    image = as_channels_first(torch.tensor(stored[0, 0]).float())
-    is_small = min(image.shape[1:]) < 36
-    torch.testing.assert_close(seen[0][0], image.log1p() / 2 if is_small else image / 255)
+    torch.testing.assert_close(seen[0][0], as_channels_first(torch.tensor(stored[0, 0]) / 255))
 
 
 @pytest.mark.parametrize(
@@ -61,9 +59,8 @@ def test_which_observations_get_convolutions(space, network, convolutions, devic
     settings = {"network": network, "activation": "relu", "device": device}
     agent = A2C(lambda: NoiseEnv(space, VECTOR), **settings, **SMALL)
     assert sum(isinstance(each, nn.Conv2d) for each in agent.policy.modules()) == convolutions
-    before = copy.deepcopy(agent.policy.state_dict())
-    after = agent.learn(1).policy.state_dict()
-    assert not any(torch.equal(before[name], after[name]) for name in before)
+    before = copy.deepcopy([*agent.policy.parameters()])
+    assert not any(map(torch.equal, before, agent.learn(1).policy.parameters()))
 
 
 class Dot(gymnasium.Env):

@@ -74,6 +74,58 @@ void update(BoundLearner& bound, const BoundOptimizerSettings& optimizer,
                          [&](const Executor& executor) { bound.learner->update(executor, job); });
 }
 
+// Row `index` of a [minibatches, 3] table of Sums.
+Sums* sums_at(Arrays& call, py::handle table, Index index, Index& rows) {
+  rows = Array(table, "sums").size / Sums::kCount;
+  require(index >= 0 && index < rows, "the table of sums has no such row");
+  return call.records<Sums>(table, "sums", rows) + index;
+}
+
+Index begin_epoch(BoundLearner& bound, const BoundOptimizerSettings& optimizer,
+                  const UpdateSettings& settings, py::handle rows, Index epoch, py::handle table) {
+  Arrays call = Arrays::beside(bound.storage.arrays);
+  const Update job = to_update(call, bound.storage, optimizer, settings, rows);
+  Index most, count = 0;
+  Sums* sums = sums_at(call, table, 0, most);
+  bound.storage.run_with(bound.network, [&](const Executor& executor) {
+    count = bound.learner->begin_epoch(executor, job, epoch, sums, most);
+  });
+  return count;
+}
+
+// Calls part(executor, update, sums, terms) for one minibatch of a data-parallel job.
+template <class Part>
+void run_part(BoundLearner& bound, const BoundOptimizerSettings& optimizer,
+              const UpdateSettings& settings, Index minibatch, py::handle table, py::handle terms,
+              const Part& part) {
+  Arrays call = Arrays::beside(bound.storage.arrays);
+  const Update job = to_update(call, bound.storage, optimizer, settings, py::none());
+  Index most;
+  const Sums* sums = sums_at(call, table, minibatch, most);
+  float* own = call.get<float>(terms, "terms", kLossTerms);
+  bound.storage.run_with(bound.network,
+                         [&](const Executor& executor) { part(executor, job, sums, own); });
+}
+
+void differentiate(BoundLearner& bound, const BoundOptimizerSettings& optimizer,
+                   const UpdateSettings& settings, Index minibatch, py::handle table,
+                   py::handle terms) {
+  run_part(bound, optimizer, settings, minibatch, table, terms,
+           [&](const Executor& executor, const Update& job, const Sums* sums, float* own) {
+             bound.learner->differentiate(executor, job, minibatch, sums, own);
+           });
+}
+
+bool descend(BoundLearner& bound, const BoundOptimizerSettings& optimizer,
+             const UpdateSettings& settings, Index minibatch, py::handle table, py::handle terms) {
+  bool goes_on = false;
+  run_part(bound, optimizer, settings, minibatch, table, terms,
+           [&](const Executor& executor, const Update& job, const Sums* sums, float* own) {
+             goes_on = bound.learner->descend(executor, job, sums, own);
+           });
+  return goes_on;
+}
+
 void iterate(BoundLearner& bound, BoundEnvs& bound_envs, py::handle observations,
              py::handle final_observations, double gamma, double lambda,
              const BoundOptimizerSettings& optimizer, const UpdateSettings& settings) {
@@ -114,6 +166,9 @@ void bind_learner(py::module_& module) {
       .def(py::init(&make_learner), py::keep_alive<1, 2>(), py::keep_alive<1, 3>(), "network"_a,
            "storage"_a)
       .def("update", update)
+      .def("begin_epoch", begin_epoch)
+      .def("differentiate", differentiate)
+      .def("descend", descend)
       .def("iterate", iterate);
   module.def("plan_step", plan);
 }

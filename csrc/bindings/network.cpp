@@ -14,6 +14,13 @@ Activation to_activation(const std::string& given) {
   throw py::value_error("there is no fused activation named " + given);
 }
 
+Cell to_cell(const std::string& given) {
+#define PYACRL_MATCH_CELL(name, Type) \
+  if (given == #name) return Cell::name;
+  PYACRL_CELLS(PYACRL_MATCH_CELL)
+  throw py::value_error("there is no fused cell named " + given);
+}
+
 Index size_of_parameter(py::handle named) {
   const Index size = Array(named["value"], "a parameter").size;
   require(size > 0, "a parameter is empty");
@@ -29,12 +36,31 @@ Parameter to_parameter(Arrays& arrays, py::handle named, Index size) {
 
 Linear to_linear(Arrays& arrays, py::handle named, Index inputs) {
   const Index outputs = size_of_parameter(named["bias"]);
-  return {outputs, to_parameter(arrays, named["weight"], outputs * inputs),
-          to_parameter(arrays, named["bias"], outputs)};
+  Linear linear{outputs, to_parameter(arrays, named["weight"], outputs * inputs),
+                to_parameter(arrays, named["bias"], outputs)};
+  if (named.contains("gain")) {
+    linear.gain = to_parameter(arrays, named["gain"], outputs);
+    linear.shift = to_parameter(arrays, named["shift"], outputs);
+  }
+  return linear;
+}
+
+// Sets `inputs` to its size.
+Memory to_memory(Arrays& arrays, py::handle named, Index& inputs) {
+  Memory memory{to_cell(py::str(named["cell"])), to_linear(arrays, named["input"], inputs), {}};
+  inputs = memory.input.outputs / gates_of(memory.cell);
+  if (!named["recurrent"].is_none())
+    memory.recurrent = to_linear(arrays, named["recurrent"], inputs);
+  return memory;
 }
 
 TowerParts to_parts(Arrays& arrays, const py::dict& named, Index inputs) {
   TowerParts parts;
+  if (named.contains("columns")) parts.columns = named["columns"].cast<decltype(parts.columns)>();
+  if (!parts.columns.empty()) inputs = Index(parts.columns.size());
+  if (named.contains("memories"))
+    for (const py::handle memory : named["memories"])
+      parts.memories.push_back(to_memory(arrays, memory, inputs));
   for (const py::handle layer : named["hidden"])
     inputs = parts.hidden.emplace_back(to_linear(arrays, layer, inputs)).outputs;
   if (!named["policy"].is_none()) parts.policy = to_linear(arrays, named["policy"], inputs);
@@ -74,7 +100,7 @@ void refresh(BoundNetwork& bound) {
 }
 
 void forward(BoundNetwork& bound, py::handle observations, py::handle outputs, py::handle values,
-             py::handle needed) {
+             py::handle needed, py::handle state, py::handle starts, py::handle next_state) {
   const Architecture& architecture = bound.network->architecture();
   Arrays call = Arrays::beside(bound.arrays);
   Forward job{};
@@ -83,6 +109,13 @@ void forward(BoundNetwork& bound, py::handle observations, py::handle outputs, p
                                      job.count * architecture.first_head().policy_outputs);
   job.values = call.optional<float>(values, "values", job.count);
   job.needed = call.optional<const std::uint8_t>(needed, "needed", job.count);
+  if (const Index size = job.count * architecture.state_size; architecture.state_size > 0) {
+    require(!state.is_none(), "a network with a memory needs its state");
+    require(next_state.is_none() || needed.is_none(), "a next state needs every row");
+    job.recall = {call.get<const float>(state, "state", size),
+                  call.get<const std::uint8_t>(starts, "starts", job.count), true,
+                  call.optional<float>(next_state, "next_state", size)};
+  }
   bound.run([&](const Executor& executor) { bound.network->forward(executor, job); });
 }
 
@@ -94,7 +127,8 @@ void bind_network(py::module_& module) {
            "activation"_a, "tf32"_a, "threads"_a, "action_scale"_a = py::none(),
            "action_offset"_a = py::none())
       .def("refresh", refresh)
-      .def("forward", forward);
+      .def("forward", forward, "observations"_a, "outputs"_a, "values"_a, "needed"_a,
+           "state"_a = py::none(), "starts"_a = py::none(), "next_state"_a = py::none());
 }
 
 }  // namespace pyacrl

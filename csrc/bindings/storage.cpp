@@ -19,6 +19,8 @@ void BoundStorage::require_fit(const BoundNetwork& network) const {
   arrays.require_same_device(network.arrays);
   require(architecture.encoding == rollout.encoding,
           "the network and the storage have different encodings");
+  require(architecture.state_size == rollout.sequences.state_size,
+          "the network and the storage have states of different sizes");
   require(head.policy < 0 || (head.policy_outputs == rollout.policy_outputs() &&
                               (head.log_std >= 0) == (rollout.action_choices == 0)),
           "the network's policy does not fit the storage's actions");
@@ -53,7 +55,7 @@ namespace {
 
 std::unique_ptr<BoundStorage> make_storage(const BoundEncoding& bound, int steps, int envs,
                                            int action_choices, int action_size, int threads,
-                                           const py::dict& named) {
+                                           const py::dict& named, int sequence_length) {
   const Index samples = Index(steps) * envs;
   require(steps > 0 && envs > 0 && samples <= std::numeric_limits<std::int32_t>::max(),
           "bad rollout size");
@@ -94,6 +96,16 @@ std::unique_ptr<BoundStorage> make_storage(const BoundEncoding& bound, int steps
   if (named.contains("scores")) {
     bind(rollout.scores, "scores", samples);
     bind(rollout.game_ends, "game_ends", samples);
+  }
+  if (named.contains("recurrent_state")) {
+    Sequences& sequences = rollout.sequences;
+    sequences.length = sequence_length;
+    sequences.state_size = int(Array(named["recurrent_state"], "recurrent_state").size / envs);
+    require(sequence_length > 0 && sequences.state_size > 0, "bad sequence sizes");
+    bind(sequences.states, "sequence_states", rollout.sequence_count() * sequences.state_size);
+    bind(sequences.episode_starts, "episode_starts", samples);
+    bind(sequences.carried_states, "recurrent_state", Index(envs) * sequences.state_size);
+    bind(sequences.is_mid_episode, "is_mid_episode", envs);
   }
   if (named.contains("action_masks"))
     bind(rollout.action_masks, "action_masks", samples * action_choices);
@@ -269,7 +281,8 @@ void collect_rollout(BoundStorage& storage, BoundNetwork& network, BoundEnvs& bo
 void bind_storage(py::module_& module) {
   py::class_<BoundStorage>(module, "Storage", py::module_local())
       .def(py::init(&make_storage), py::keep_alive<1, 2>(), "encoding"_a, py::kw_only(), "steps"_a,
-           "envs"_a, "action_choices"_a, "action_size"_a, "threads"_a, "arrays"_a)
+           "envs"_a, "action_choices"_a, "action_size"_a, "threads"_a, "arrays"_a,
+           "sequence_length"_a = 1)
       .def("begin", begin)
       .def("write", write)
       .def("audit", audit_step)

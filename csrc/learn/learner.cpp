@@ -1,5 +1,7 @@
 #include "learn/learner.h"
 
+#include <stdexcept>
+
 #include "learn/epoch.h"
 #include "learn/optimizer.h"
 #include "learn/step_count.h"
@@ -21,15 +23,39 @@ Index Learner::run_epochs(const Executor& executor, const Update& update) {
   if (!kOnGrid && is_halted(*rollout_.report)) return 0;
   Index samples = 0;
   for (Index epoch = 0; epoch < update.epochs; ++epoch) {
-    epoch_->prepare(executor, rollout_, update, epoch);
+    epoch_->prepare(executor, rollout_, update, epoch, false);
     for (Index i = 0; i < epoch_->batches(); ++i) {
       const Batch batch = epoch_->batch(i);
-      compute_gradient(executor, update, batch);
-      samples += batch.size;
+      if (!kOnGrid && batch.samples() == 0) continue;  // its sequences are all filler steps
+      compute_gradient(executor, update, batch, nullptr);
+      samples += kOnGrid ? batch.size : batch.samples();
       if (executor.interrupted() || !step(executor, update, batch)) return samples;
     }
   }
   return samples;
+}
+
+Index Learner::begin_epoch(const Executor& executor, const Update& update, Index epoch, Sums* sums,
+                           Index most) {
+  epoch_->prepare(executor, rollout_, update, epoch, true);
+  copy_bytes(executor, sums, epoch_->sums(), least(epoch_->batches(), most) * sizeof(Sums));
+  return epoch_->batches();
+}
+
+void Learner::differentiate(const Executor& executor, const Update& update, Index minibatch,
+                            const Sums* sums, float* terms) {
+  if (minibatch < 0 || minibatch >= epoch_->batches())
+    throw std::invalid_argument("this epoch has no such minibatch");
+  Batch batch = epoch_->batch(minibatch);
+  batch.sums = sums, batch.is_counted = true;
+  compute_gradient(executor, update, batch, terms);
+}
+
+bool Learner::descend(const Executor& executor, const Update& update, const Sums* sums,
+                      float* terms) {
+  const Batch batch{nullptr, 0, sums, true};
+  take_gradient(executor, update, batch, terms);
+  return step(executor, update, batch);
 }
 
 void Learner::iterate(const Executor& executor, const Envs& envs, Statistics& statistics,

@@ -23,13 +23,25 @@ class Learner {
   void iterate(const Executor&, const Envs&, Statistics&, double gamma, double lambda,
                const Update&);
 
+  // `update` in parts, for ranks that add up what each part gives before they take the next.
+  // Writes the Sums of up to `most` minibatches, and returns how many minibatches there are.
+  Index begin_epoch(const Executor&, const Update&, Index epoch, Sums* sums, Index most);
+  // Leaves this rank's share of a minibatch's gradient in the parameters, and of its loss in
+  // `terms`.
+  void differentiate(const Executor&, const Update&, Index minibatch, const Sums*, float* terms);
+  // False if it is known that the update has stopped.
+  bool descend(const Executor&, const Update&, const Sums*, float* terms);
+
  protected:
   Learner(Network&, const Rollout&);
 
   // Returns how many samples it took gradients of.
   virtual Index run_epochs(const Executor&, const Update&);
   // Leaves the minibatch's gradient in the parameters, and measures its norm and the loss terms.
-  virtual void compute_gradient(const Executor&, const Update&, const Batch&) = 0;
+  // Ranks are given those in `terms`, which is null otherwise.
+  virtual void compute_gradient(const Executor&, const Update&, const Batch&, float* terms) = 0;
+  // Measures the same from a gradient that is in the parameters already, and from `terms`.
+  virtual void take_gradient(const Executor&, const Update&, const Batch&, float* terms) = 0;
   // Moves the weights down that gradient. False if it is known that the update has stopped.
   virtual bool step(const Executor&, const Update&, const Batch&) = 0;
 

@@ -7,8 +7,6 @@
 
 namespace pyacrl {
 
-enum LossTerm { kPolicyLoss, kValueLoss, kEntropy, kApproxKl, kClipped, kLossTerms };
-
 // What the loss needs to know of the minibatch as a whole.
 struct BatchScale {
   float weight;  // of one sample in a mean

@@ -5,6 +5,14 @@
 
 namespace pyacrl {
 
+enum LossTerm { kPolicyLoss, kValueLoss, kEntropy, kApproxKl, kClipped, kLossTerms };
+
+// Of a minibatch's samples.
+struct Sums {
+  static constexpr int kCount = 3;
+  double samples, advantages, squared_advantages;
+};
+
 struct LossSettings {
   bool use_ratio;  // PPO's surrogate, or else -log pi * A
   bool normalize_advantage;

@@ -20,7 +20,27 @@ int append(Layer& layer, const Linear& part) {
   return layer.pieces.back().first_row;
 }
 
+Layer spread_gates(const Linear& part, int inputs, int size, int stride) {
+  Layer layer{inputs, 0, {}};
+  for (Index row = 0; row < part.outputs; row += size, layer.outputs += stride)
+    layer.pieces.push_back(
+        {layer.outputs, size, part.weight.from(row * inputs), part.bias.from(row)});
+  return layer;
+}
+
+bool is_trainable(const Parameter& weight, const Parameter& bias) {
+  return (!weight.value || weight.is_trainable()) && (!bias.value || bias.is_trainable());
+}
+
 }  // namespace
+
+int gates_of(Cell cell) { return cell == Cell::lstm ? 4 : cell == Cell::gru ? 3 : 2; }
+
+Layer Memory::input_layer(int stride) const { return spread_gates(input, inputs, size, stride); }
+
+Layer Memory::recurrent_layer(int stride) const {
+  return spread_gates(recurrent, size, size, stride);
+}
 
 void Architecture::add_tower(const TowerParts& parts) {
   expect(encoding.features() < kMaxWidth, "observations must have under 2^24 features");
@@ -31,10 +51,26 @@ void Architecture::add_tower(const TowerParts& parts) {
   expect(towers.empty() || (critic() < 0 && parts.policy.outputs == 0),
          "a second tower must have the value head, and the first the policy head");
 
-  Tower tower;
-  Layer layer{int(encoding.features()), 0, {}};
+  for (const std::int32_t column : parts.columns)
+    expect(column >= 0 && column < encoding.features(), "a column is outside the observation");
+
+  Tower tower{parts.columns, {}, {}, {}};
+  Layer layer{
+      int(parts.columns.empty() ? encoding.features() : Index(parts.columns.size())), 0, {}};
+  for (Memory memory : parts.memories) {
+    const Index rows = memory.input.outputs, gates = gates_of(memory.cell);
+    expect(rows < kMaxWidth && rows % gates == 0 &&
+               memory.recurrent.outputs == (memory.cell == Cell::mingru ? 0 : rows),
+           "a memory's weights do not fit its kind of cell");
+    memory.inputs = layer.inputs;
+    memory.size = layer.inputs = int(rows / gates);
+    memory.state_column = state_size;
+    state_size += memory.states() * memory.size;
+    tower.memories.push_back(memory);
+  }
   for (const Linear& hidden : parts.hidden) {
     append(layer, hidden);
+    if (hidden.gain.value) layer.norm = {0, layer.outputs, hidden.gain, hidden.shift};
     tower.layers.push_back(layer);
     layer = {layer.outputs, 0, {}};
   }
@@ -51,12 +87,25 @@ int Architecture::critic() const {
 }
 
 bool Architecture::is_trainable() const {
-  for (const Tower& tower : towers)
-    for (const Layer& layer : tower.layers)
-      for (const Piece& piece : layer.pieces)
-        if (!piece.bias.is_trainable() || (piece.weight.value && !piece.weight.is_trainable()))
-          return false;
-  return true;
+  bool all = true;
+  const auto check = [&](const auto& part) { all &= pyacrl::is_trainable(part.weight, part.bias); };
+  for (const Tower& tower : towers) {
+    for (const Memory& memory : tower.memories) check(memory.input), check(memory.recurrent);
+    for (const Layer& layer : tower.layers) {
+      for (const Piece& piece : layer.pieces) check(piece);
+      check(layer.norm);
+    }
+  }
+  return all;
+}
+
+bool Architecture::is_plain() const {
+  bool all = state_size == 0 && (activation == Activation::tanh || activation == Activation::relu);
+  for (const Tower& tower : towers) {
+    all &= tower.columns.empty();
+    for (const Layer& layer : tower.layers) all &= !layer.has_norm();
+  }
+  return all;
 }
 
 }  // namespace pyacrl

@@ -78,23 +78,35 @@ struct Encoding {
   // Writes features [begin, end) of observation `row` to out[feature * stride].
   PYACRL_HD void encode(const void* observations, Index row, Index begin, Index end, float* out,
                         Index stride = 1) const {
+    encode_columns(observations, row, Every(), begin, end, out, stride);
+  }
+
+  // The same, with feature columns[k] in the place of feature k.
+  template <class Columns>
+  PYACRL_HD void encode_columns(const void* observations, Index row, Columns columns, Index begin,
+                                Index end, float* out, Index stride = 1) const {
     if (classes > 0) {
       const Index one = hot(observations, row);
-      for (Index k = begin; k < end; ++k) out[k * stride] = k == one;
+      for (Index k = begin; k < end; ++k) out[k * stride] = columns[k] == one;
       return;
     }
     visit_typed(dtype, observations, [&](const auto* typed) {
       typed += row * size;
       if (!mean) {
-        for (Index k = begin; k < end; ++k) out[k * stride] = float(typed[k]);
+        for (Index k = begin; k < end; ++k) out[k * stride] = float(typed[columns[k]]);
         return;
       }
       for (Index k = begin; k < end; ++k) {
-        const double z = (double(typed[k]) - mean[k]) * scale[k];
+        const Index from = columns[k];
+        const double z = (double(typed[from]) - mean[from]) * scale[from];
         out[k * stride] = float(z < -kClip ? -kClip : z > kClip ? kClip : z);
       }
     });
   }
+
+  struct Every {
+    PYACRL_HD Index operator[](Index k) const { return k; }
+  };
 };
 
 void encode(const Executor&, const Encoding&, const void* observations, Index count,

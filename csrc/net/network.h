@@ -7,12 +7,23 @@
 
 namespace pyacrl {
 
+// What a network with memories goes on from. States are [count, state size].
+struct Recall {
+  const float* state = nullptr;
+  const std::uint8_t* flags = nullptr;  // where one equals `forgets_if`, the state is taken as zero
+  bool forgets_if = true;
+  float* next_state = nullptr;  // may be `state`, or null
+
+  PYACRL_HD bool forgets(Index row) const { return flags && (flags[row] != 0) == forgets_if; }
+};
+
 struct Forward {
   const void* observations;
   Index count;
   float* outputs;              // [count, policy outputs], or null
   float* values;               // [count], or null
   const std::uint8_t* needed;  // rows outside this mask may be left unwritten; null for all
+  Recall recall = {};
 };
 
 class Network {

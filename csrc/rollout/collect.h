@@ -3,7 +3,7 @@
 
 #include "net/network.h"
 #include "pyacrl/env_batch.h"
-#include "rollout/rollout.h"
+#include "rollout/carried_state.h"
 
 namespace pyacrl {
 
@@ -29,7 +29,8 @@ void collect(const Executor&, Network&, const Rollout&, const Envs&);
 // Fills `values` from one observation of each env that the rollout does not store.
 inline void value_unstored(const Executor& executor, Network& network, const Rollout& rollout,
                            const void* observations, float* values, const std::uint8_t* needed) {
-  network.forward(executor, {observations, rollout.envs, nullptr, values, needed});
+  network.forward(executor,
+                  {observations, rollout.envs, nullptr, values, needed, recall_carried(rollout)});
   invalidate_nonfinite(executor, rollout, observations, values);
 }
 

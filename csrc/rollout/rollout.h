@@ -30,6 +30,17 @@ struct MaskTable {
   Index states;
 };
 
+// For a policy with a memory, each env's rollout is cut into sequences, of which the last may be
+// short. Sequence i belongs to env i % envs.
+struct Sequences {
+  int state_size;  // 0 without a memory
+  Index length;
+  float* states;                 // [sequences, state size], before the first step of each
+  std::uint8_t* episode_starts;  // [samples]
+  float* carried_states;         // [envs, state size]
+  std::uint8_t* is_mid_episode;  // [envs]
+};
+
 struct Rollout {
   Index steps, envs;
   Encoding encoding;
@@ -48,11 +59,18 @@ struct Rollout {
   const float* scores;
   const std::uint8_t* game_ends;
   Carry* carries;
+  Sequences sequences;
 
   Report* report;
   std::uint64_t* key;  // of this rollout's action noise and shuffles
 
   PYACRL_HD Index samples() const { return steps * envs; }
+  PYACRL_HD Index sequence_count() const { return ceil_div(steps, sequences.length) * envs; }
+  // Past the end of a short sequence, this is no sample.
+  PYACRL_HD Index sample_in(Index sequence, Index step) const {
+    return (sequence / envs * sequences.length + step) * envs + sequence % envs;
+  }
+  PYACRL_HD bool is_experience(Index sample) const { return sample < samples() && valid[sample]; }
   PYACRL_HD Index action_bytes() const { return (action_choices > 0 ? 8 : 4) * Index(action_size); }
   PYACRL_HD int choices_of(int component) const {
     return component_choices ? component_choices[component] : action_choices;

@@ -1,6 +1,6 @@
 # The interface of every compiled module. It is internal: pyacrl's Python layer is the public one.
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NoReturn, TypeAlias, TypedDict
+from typing import Any, Literal, NoReturn, NotRequired, TypeAlias, TypedDict
 
 _Array: TypeAlias = Any  # a contiguous NumPy array or torch tensor, on the module's device
 
@@ -13,8 +13,17 @@ class _Parameter(TypedDict):  # a network that only acts needs `value` alone
 class _Layer(TypedDict):
     weight: _Parameter
     bias: _Parameter
+    gain: NotRequired[_Parameter]  # of a layer norm after it
+    shift: NotRequired[_Parameter]
+
+class _Memory(TypedDict):
+    cell: Literal["lstm", "gru", "mingru"]
+    input: _Layer
+    recurrent: _Layer | None
 
 class _Tower(TypedDict):
+    columns: NotRequired[Sequence[int]]
+    memories: NotRequired[Sequence[_Memory]]
     hidden: Sequence[_Layer]
     policy: _Layer | None
     value: _Layer | None
@@ -171,7 +180,7 @@ class Network:
         encoding: Encoding,
         *,
         towers: Sequence[_Tower],
-        activation: Literal["tanh", "relu"],
+        activation: Literal["tanh", "relu", "elu", "silu", "gelu"],
         tf32: bool,
         threads: int,
         action_scale: _Array | None = None,
@@ -184,7 +193,9 @@ class Network:
         outputs: _Array | None,
         values: _Array | None,
         needed: _Array | None,
-        /,
+        state: _Array | None = None,
+        starts: _Array | None = None,
+        next_state: _Array | None = None,
     ) -> None: ...
 
 class Storage:
@@ -198,6 +209,7 @@ class Storage:
         action_size: int,
         threads: int,
         arrays: dict[str, _Array],
+        sequence_length: int = 1,
     ) -> None: ...
     def begin(self) -> None: ...
     def write(self, step: int, /, *fields: _Array | None) -> None: ...
@@ -266,6 +278,33 @@ class Learner:
     def update(
         self, optimizer: OptimizerSettings, settings: UpdateSettings, rows: _Array | None, /
     ) -> None: ...
+    def begin_epoch(
+        self,
+        optimizer: OptimizerSettings,
+        settings: UpdateSettings,
+        rows: _Array | None,
+        epoch: int,
+        sums: _Array,
+        /,
+    ) -> int: ...
+    def differentiate(
+        self,
+        optimizer: OptimizerSettings,
+        settings: UpdateSettings,
+        minibatch: int,
+        sums: _Array,
+        terms: _Array,
+        /,
+    ) -> None: ...
+    def descend(
+        self,
+        optimizer: OptimizerSettings,
+        settings: UpdateSettings,
+        minibatch: int,
+        sums: _Array,
+        terms: _Array,
+        /,
+    ) -> bool: ...
     def iterate(
         self,
         envs: Stepper,

@@ -17,6 +17,7 @@ from pyacrl.spaces import Space, observation_parts
 _NATURE = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)), 512  # Mnih et al., 2015
 _SMALL = ((16, 3, 1, 1), (32, 3, 2, 1)), 128
 _NATURE_SIDE = 36  # the least that its kernels fit in
+_LARGEST_CODE = 15
 _LEAST_SIDE = 5  # of what is taken for an image unasked
 
 
@@ -32,11 +33,11 @@ def takes_convolutions(space: Space, network: str) -> bool:
 class Convolutions(nn.Module):
     """From flat images of `shape` to `width` features. The shorter end axis holds the channels.
 
-    A small grid of bytes may hold codes from 0 to about 10, or colours up to 255. Its logarithm
-    spreads out the first and tames the second, so that takes the place of `scale` there.
+    A small grid of bytes may hold codes, as MiniGrid's does, and its space does not tell. So one
+    with no value above 15 is multiplied by `code_scale`, and not by `scale`.
     """
 
-    log_gain: Tensor | None
+    code_scale: Tensor | None
 
     def __init__(self, shape: Shape, scale: float, generator: torch.Generator | None) -> None:
         super().__init__()
@@ -44,8 +45,8 @@ class Convolutions(nn.Module):
         self.has_channels_last, channels, *sides = _axes(shape)
         plan, self.width = _NATURE if min(sides) >= _NATURE_SIDE else _SMALL
         may_be_codes = scale != 1 and min(sides) < _NATURE_SIDE
-        gain = torch.tensor(0.5, dtype=torch.float32) if may_be_codes else None
-        self.register_buffer("log_gain", gain)
+        code_scale = torch.tensor(0.5, dtype=torch.float32) if may_be_codes else None
+        self.register_buffer("code_scale", code_scale)
         layers: list[nn.Module] = []
         self.activations = 0  # of one image, in the convolutions
         for outputs, kernel, stride, padding in plan:
@@ -63,20 +64,23 @@ class Convolutions(nn.Module):
         if self.has_channels_last:
             images = images.movedim(-1, -3)
         images = images.unsqueeze(1) if images.ndim == 3 else images.flatten(1, -3)
-        images = images * self.scale if self.log_gain is None else images.log1p() * self.log_gain
+        scale: Tensor | float = self.scale
+        if self.code_scale is not None:
+            scale = self.code_scale.where(images.amax((1, 2, 3), True) <= _LARGEST_CODE, scale)
+        images = images * scale
         features: Tensor = self.layers(images.contiguous(memory_format=torch.channels_last))
         return features
 
     def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
         """Weights bring the scaling that they were trained with."""
         if f"{prefix}layers.0.weight" in state:
-            is_logarithmic = f"{prefix}log_gain" in state
-            if is_logarithmic != (self.log_gain is not None):
-                self.log_gain = next(self.parameters()).new_empty(()) if is_logarithmic else None
+            takes_codes = f"{prefix}code_scale" in state
+            if takes_codes != (self.code_scale is not None):
+                self.code_scale = next(self.parameters()).new_empty(()) if takes_codes else None
         super()._load_from_state_dict(state, prefix, *arguments)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state["_buffers"].setdefault("log_gain")  # absent from an earlier release's pickle
+        state["_buffers"].setdefault("code_scale")  # absent from an earlier release's pickle
         super().__setstate__(state)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyacrl.arrays import FLOAT32, Array, require_fit, to_tensor
+from pyacrl.arrays import BOOL, FLOAT32, Array, require_fit, to_tensor
 from pyacrl.config import Config
 from pyacrl.networks import fused
 from pyacrl.networks.encoding import Encoding, encode
@@ -50,6 +50,8 @@ class Network:
         parts, tf32 = fused.parts_of(self.policy), self._precision != "float32"
         if str(self.device) != self.encoding.place.name:
             raise fused.Unfusable(f"it has no kernels for {self.device}")
+        if self.state_size != sum(each.state_size for tower in parts.memories for each in tower):  # type: ignore[misc]
+            raise fused.Unfusable("its state is not that of its memories")
         settings = self.encoding, self.actions, self._threads, tf32, with_actor, self._has_critic
         return fused.fuse(parts, slots, *settings)[0]
 
@@ -73,12 +75,17 @@ class Network:
     def outputs(self, observations: Array, memory: Memory | None = None) -> tuple[Array, ...]:
         """Logits and None, or means and log standard deviations. Then any recurrent state."""
         if self.core is not None:
-            actions = self.encoding.place.empty((len(observations), self.actions.width), FLOAT32)
-            self.core.forward(observations, actions, None, None)
-            mlp: Any = self.policy
+            place, count = self.encoding.place, len(observations)
+            actions, state = place.empty((count, self.actions.width), FLOAT32), None
+            if memory is None:
+                self.core.forward(observations, actions, None, None)
+            else:
+                state = place.empty((count, self.state_size), FLOAT32)
+                self.core.forward(observations, actions, None, None, *self._recall(memory), state)
+            mlp: Any = self.policy.heads if self.state_size else self.policy
             if mlp.action_scale is None:
-                return actions, mlp.log_std, None
-            return actions, mlp.log_std + mlp.action_scale.log(), None
+                return actions, mlp.log_std, state
+            return actions, mlp.log_std + mlp.action_scale.log(), state
         encoding = self.encoding
         mean, scale = (x if x is None else to_tensor(x) for x in (encoding.mean, encoding.scale))
         stored = torch.asarray(observations, copy=True, device=observations.device)
@@ -93,7 +100,7 @@ class Network:
         if self.core is None:
             out[:] = self.placed(self.act(observations, memory).values)
         else:
-            self.core.forward(observations, None, out, needed)
+            self.core.forward(observations, None, out, needed, *self._recall(memory))
 
     def placed(self, tensor: Tensor) -> Array:
         return self.encoding.place.cast(tensor, FLOAT32, "the policy's output")
@@ -104,11 +111,17 @@ class Network:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         def weights(each: dict[str, Any]) -> dict[str, Any]:
             """The default networks take on the scalings that they are given."""
-            own = ("action_offset", "action_scale", "log_gain")
+            own = ("action_offset", "action_scale", "code_scale")
             return {k: v for k, v in each.items() if torch.is_tensor(v) and not k.endswith(own)}
 
         require_fit(weights(self.policy.state_dict()), weights(state))
         self.policy.load_state_dict(state)
+
+    def _recall(self, memory: Memory | None) -> tuple[Array, ...]:
+        if memory is None:
+            return ()
+        place = self.encoding.place
+        return place.cast(memory[0], FLOAT32, "the state"), place.cast(memory[1], BOOL, "starts")
 
     def _infer(self, features: Tensor, memory: Memory | None) -> Outputs:
         if memory is not None:

@@ -8,15 +8,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
-from pyacrl.networks import mlp, protocol
+from pyacrl.networks import cnn, mlp, protocol, recurrent
 from pyacrl.stock import Definitions
 
 # What the fused engine's forward pass stands in for.
 LAYERS = Definitions(
-    *((kind, "forward") for kind in (nn.Sequential, nn.Linear, nn.Tanh, nn.ReLU)),
-    *((mlp.MlpPolicy, "forward", "act"), (mlp, "flat"), (protocol, "run_policy")),
-    *((nn.functional, "linear", "relu"), (torch, "tanh", "relu")),
+    *((kind, "forward") for kind in (nn.Sequential, nn.Linear, nn.LayerNorm, nn.Identity)),
+    *((kind, "forward") for kind in (*mlp.ACTIVATIONS.values(), *recurrent.CELLS.values())),
+    *((kind, "forward") for kind in (recurrent.Recurrence, recurrent.RecurrentPolicy, cnn.Encoder)),
+    *((mlp.MlpPolicy, "forward", "act"), (mlp, "flat", "select"), (protocol, "run_policy")),
+    (nn.functional, "linear", "relu", "elu", "silu", "gelu", "layer_norm"),
+    (torch, "tanh", "relu"),
 )
+_SETTINGS = {nn.ELU: "alpha", nn.GELU: "approximate", nn.LayerNorm: "eps"}
+_WITH_BUFFERS = (mlp.MlpPolicy, recurrent.RecurrentPolicy)
 
 _OF_MODULE = operator.attrgetter(
     "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
@@ -34,7 +39,8 @@ class ModuleWatch:
         self._members: list[Any] = [
             d.values() for m in self._modules for d in (m._modules, m._parameters)
         ]
-        self._members += [m._buffers.values() for m in self._modules if type(m) is mlp.MlpPolicy]
+        self._members += [m._buffers.values() for m in self._modules if type(m) in _WITH_BUFFERS]
+        self._settings = [(m, _SETTINGS[type(m)]) for m in self._modules if type(m) in _SETTINGS]
         self._hooks = [table for module in self._modules for table in _OF_MODULE(module)]
         self._hooks += [x for p in self._parameters for x in _OF_PARAMETER(p)[1:] if x is not None]
         self._attributes = [*map(vars, self._modules)]
@@ -51,6 +57,7 @@ class ModuleWatch:
             *map(id, itertools.chain.from_iterable(self._members)),
             *itertools.chain.from_iterable(self._hooks),
             *map(len, self._attributes),  # a replaced method is a new one
+            *itertools.starmap(getattr, self._settings),
             *map(Tensor.data_ptr, self._parameters),
             *map(_OF_PARAMETER, self._parameters),
         ]

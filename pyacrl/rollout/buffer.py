@@ -50,6 +50,8 @@ class RolloutBuffer:
     sequence_states: Array
     scores: Array  # the env's own rewards and endings, by which episodes are then counted
     game_ends: Array
+    recurrent_state: Array  # with a state_size: each env's now, and whether its episode has begun
+    is_mid_episode: Array
     key: Array  # of this rollout's action noise and shuffles
     carries: Array  # each env's return, length and discounted return so far
     report: Array  # the kernels' totals for this rollout
@@ -141,6 +143,7 @@ class RolloutBuffer:
             envs=self.num_envs,
             action_choices=acted.choices,
             action_size=acted.size,
+            sequence_length=self.sequence_length,
             threads=self._threads,
             arrays=arrays | {"component_choices": choices} | self._mask_table,
         )
@@ -164,6 +167,7 @@ class RolloutBuffer:
             plan["scores"], plan["game_ends"] = (grid, FLOAT32), (grid, BOOL)
         if self.state_size:
             states = (self.num_envs, self.state_size)
+            plan["recurrent_state"], plan["is_mid_episode"] = (states, FLOAT32), (states[:1], BOOL)
             plan["episode_starts"] = grid, BOOL
             plan["sequence_states"] = (math.ceil(n_steps / self.sequence_length), *states), FLOAT32
         self.nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in plan.values())

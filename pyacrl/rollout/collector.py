@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pyacrl.arrays import BOOL, FLOAT32, Array, copy_arrays, to_numpy
+from pyacrl.arrays import Array, copy_arrays, to_numpy
 from pyacrl.envs.batch import EnvBatch, EnvsMoved
 from pyacrl.envs.tally import Totals
 from pyacrl.networks.network import Memory, Network
@@ -46,7 +46,7 @@ class Collector:
         self._seed: int | None = seed  # for the first reset only
         self._is_in_step = False  # the envs are where the last rollout left them
         self._infos: Totals = {}
-        place, count = buffer.place, batch.num_envs
+        place = buffer.place
         is_near = batch.place.name == place.name
         self._relay = None if is_near else Relay(batch.place, self._target)
         self.is_native = batch.core is not None and is_near  # no step needs the host
@@ -62,8 +62,7 @@ class Collector:
             self._target.look_up_masks(*batch.mask_table)
         self._carried = {"carries": buffer.carries}
         if network.state_size:
-            self._state = place.zeros((count, network.state_size), FLOAT32)
-            self._is_mid_episode = place.zeros(count, BOOL)
+            self._state, self._is_mid_episode = buffer.recurrent_state, buffer.is_mid_episode
             self._carried |= {
                 "recurrent_state": self._state,
                 "is_mid_episode": self._is_mid_episode,

@@ -104,7 +104,8 @@ def assemble(
         policy = new_policy(config, batch.observation_space, batch.action_space, encoder)
 
     job = _job(algorithm, config, batch, policy, is_default)
-    device, reason = placement.choose_device(job, policy, batch.device)
+    on_card = _job(algorithm, config, batch, policy, is_default, ranks)
+    device, reason = placement.choose_device(job, policy, batch.device, on_card)
     say(f"device {device}: {reason}", logging.INFO)
     storage = placement.storage_device(device)
     if device.type == "cuda" and storage == "cpu":
@@ -175,14 +176,22 @@ def _with_count(config: Config, count: int, ranks: Ranks, is_given: bool) -> Con
 
 
 def _job(
-    algorithm: Algorithm, config: Config, batch: EnvBatch, policy: nn.Module, is_default: bool
+    algorithm: Algorithm,
+    config: Config,
+    batch: EnvBatch,
+    policy: nn.Module,
+    is_default: bool,
+    on_cards: Ranks | None = None,
 ) -> placement.Job:
     """Users' own code is not counted on to be captured in a graph."""
     runs: placement.Runs = "eager"
     with contextlib.suppress(fused.Unfusable):
         fusion.require_stock_update(algorithm)
         runs = "captured" if is_default and config.cuda_graphs else "eager"
-        fused.parts_of(policy)
+        parts = fused.parts_of(policy)
+        if on_cards:
+            fusion.require_tried_on_card(config, parts.kinds())
+            fusion.require_tried_on_card(config, {"distributed"} if on_cards.size > 1 else set())
         runs = runs if config.engine == "torch" else "fused"
     envs: placement.Envs = "python"
     if batch.core is not None:

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 from pyacrl import losses
 from pyacrl.checks import MAX_COUNT
+from pyacrl.config import Config
 from pyacrl.networks import distributions
 from pyacrl.networks.fused import Unfusable
 from pyacrl.networks.protocol import Outputs
 from pyacrl.rollout.buffer import RolloutBuffer
 from pyacrl.stock import Definitions, is_original
 from pyacrl.training.optimizer import Optimizer
+from pyacrl.training.placement import UNTRIED_ON_CARD
 
 __all__ = ["FusedUpdate", "Unfusable"]
 
@@ -40,6 +42,11 @@ def bind_learner(network: Any, buffer: RolloutBuffer) -> Any:
         return buffer.place.backend.Learner(network, buffer.core)
     except ValueError as error:  # a GPU has no room for the loss beside the network
         raise Unfusable(str(error)) from None
+
+
+def require_tried_on_card(config: Config, kinds: set[str]) -> None:
+    if config.engine == "auto" and (untried := sorted(kinds & UNTRIED_ON_CARD)):
+        raise Unfusable(f"its kernels for {untried[0]} have not run on a card yet")
 
 
 def definition(algorithm: object) -> list[Any]:

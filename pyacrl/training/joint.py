@@ -3,14 +3,17 @@
 import math
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, float64, nn
 
 from pyacrl.rollout.batch import Batch
+from pyacrl.rollout.buffer import RolloutBuffer
 from pyacrl.rollout.normalizer import merge
-from pyacrl.training.optimizer import Loss
+from pyacrl.training.fusion import FusedUpdate
+from pyacrl.training.optimizer import Loss, Optimizer
 from pyacrl.training.ranks import Group
 
 
@@ -23,6 +26,50 @@ class JointMinibatch:
     def begin(self, is_idle: bool) -> None:
         """Call before each update. An idle rank's rollout is all filler steps."""
         self._is_idle, self.weight, self._drawn = is_idle, 1, 0
+
+    def are_all(self, is_fused: bool) -> bool:
+        return all(each for (each,) in self._ranks.meet("choosing an engine", is_fused))
+
+    def update_fused(
+        self, core: Any, own: Any, plan: FusedUpdate, optimizer: Optimizer, buffer: RolloutBuffer
+    ) -> None:
+        """The native learner's update, with one sum over the ranks in each minibatch.
+
+        `plan`, and `own` in native form, have this rank's share of a minibatch.
+        """
+        ranks, gradient, settings = (
+            self._ranks,
+            optimizer.gradient,
+            (optimizer.native_settings, own),
+        )
+        length = buffer.sequence_length if buffer.state_size else 1
+        items = -(-buffer.n_steps // length) * buffer.num_envs
+        sums = gradient.new_zeros(
+            (-(-items // max(plan.batch_size // length, 1)), 3), dtype=float64
+        )
+        message = gradient.new_zeros(len(gradient) + len(Loss._fields) - 1)
+        weights, terms = message[: len(gradient)], message[len(gradient) :]
+        for epoch in range(plan.epochs):
+            sums.zero_()
+            held = (
+                0
+                if self._is_idle
+                else core.begin_epoch(*settings, buffer.valid_rows(), epoch, sums)
+            )
+            with ranks.exchange(f"counting {len(sums)} minibatches for {len(gradient)} weights"):
+                ranks.add_up(sums)
+            for turn, i in enumerate(sums[:, 0].nonzero().flatten().tolist()):
+                if i < held:
+                    core.differentiate(*settings, i, sums, terms)
+                    weights.copy_(gradient)
+                else:
+                    message.zero_()
+                # Only an epoch's first can fail, for want of memory, so the others need no meeting.
+                with ranks.exchange(None if turn else "joining a gradient"):
+                    ranks.add_up(message)
+                gradient.copy_(weights)
+                if not core.descend(*settings, i, sums, terms):
+                    return
 
     def in_step(self, own: Iterator[Batch]) -> Iterator[Batch]:
         """A rank that runs out of samples first repeats its last minibatch, with no weight."""

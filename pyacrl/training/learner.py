@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pyacrl import losses
 from pyacrl.arrays import copy_arrays, to_tensor
 from pyacrl.config import Config, EpisodicConfig
-from pyacrl.networks.fused import Unfusable, require_plain_gradients
+from pyacrl.networks.fused import Unfusable, parts_of, require_plain_gradients
 from pyacrl.networks.network import Network
 from pyacrl.rollout.batch import Batch
 from pyacrl.rollout.buffer import RolloutBuffer
@@ -69,7 +69,7 @@ class Learner:
         """With `shared`, gradients are taken on a snapshot of its weights, and applied to those."""
         self.algorithm, self.network, self.buffer = algorithm, network, buffer
         self._config, self._ranks, self._say, self._shared = config, ranks, say, shared
-        self._is_uneven = has_gaps or is_padded(buffer)
+        self._has_gaps, self._is_uneven = has_gaps, has_gaps or is_padded(buffer)
         self.joint = JointMinibatch(ranks, self._is_uneven) if isinstance(ranks, Group) else None
         self._normalizes, self._is_steered = bool(buffer.normalizer.arrays), _is_steered(config)
         self._definition: list[Any] = []
@@ -117,7 +117,8 @@ class Learner:
     def is_one_call(self) -> bool:
         """Whether `iterate` can do all that comes between the rollout's start and its metrics."""
         is_plain = self._definition[-1] is no_preparation and not self._normalizes
-        return is_plain and self._fused is not None and not self.buffer.place.is_gpu
+        is_here = not (self.joint or self.buffer.place.is_gpu)
+        return is_plain and is_here and self._fused is not None
 
     def iterate(self, envs: Any, observations: Any, finals: Any) -> None:
         """Collects from native envs and learns, in one call that needs no GIL."""
@@ -139,7 +140,8 @@ class Learner:
         if joint:  # a graph would skip the meetings
             self._update_jointly(joint, is_idle)
         else:
-            has_fixed_shape = algorithm.is_capturable and not self._is_uneven
+            is_uneven = self._is_uneven if self._fused is None else self._has_gaps
+            has_fixed_shape = algorithm.is_capturable and not is_uneven
             self.graphs.run("update", self._update, self._fused is not None, has_fixed_shape)
         buffer.normalizer.update_observations(buffer.core.add_observations)
         return measured
@@ -197,24 +199,32 @@ class Learner:
                 self._definition = []
 
     def _fused_settings(self) -> Any:
-        return self.buffer.place.backend.UpdateSettings(**self.algorithm.fused_update()._asdict())
+        whole = self.algorithm.fused_update()
+        self._plan = whole._replace(batch_size=-(-whole.batch_size // self._ranks.size))
+        return self.buffer.place.backend.UpdateSettings(**self._plan._asdict())
 
     def _update(self) -> None:
         if self._fused is None:
-            self.buffer.rewind()
-            self.network.policy.train()
-            return self.algorithm.update()
+            return self._update_by_autograd()
         if self._fused is not self.network.core:  # which has held the weights since the rollout
             self._fused.refresh()
         self._core().update(
             self.optimizer.native_settings, self._settings, self.buffer.valid_rows()
         )
 
+    def _update_by_autograd(self) -> None:
+        self.buffer.rewind()
+        self.network.policy.train()
+        self.algorithm.update()
+
     def _update_jointly(self, joint: JointMinibatch, is_idle: bool) -> None:
         joint.begin(is_idle)
+        if joint.are_all(self._fused is not None):  # a hook on one rank is a reason for them all
+            parts = self._core(), self._settings, self._plan, self.optimizer, self.buffer
+            return joint.update_fused(*parts)
         if is_idle:  # it still needs a minibatch to keep step with
             self.buffer.valid[0, 0] = True
-        self._update()
+        self._update_by_autograd()
         if is_idle:
             self.buffer.valid[0, 0] = False
         if running := [*self.network.policy.buffers()]:  # such as a batch norm's means
@@ -258,9 +268,11 @@ class Learner:
             is_on_card, work = self.buffer.place.is_gpu, len(self.optimizer.gradient)
             if engine == "auto" and is_on_card and prefers_torch_on_card(self._config, work):
                 raise Unfusable("at this width and precision, cuBLAS is faster")
+            if is_on_card:
+                fusion.require_tried_on_card(self._config, parts_of(network.policy).kinds())
             acting = network.fuse(slots := self.optimizer.slots())
-            if self.joint:
-                raise Unfusable(f"{self._ranks.size} ranks join their gradients at each step")
+            if is_on_card and self.joint:
+                fusion.require_tried_on_card(self._config, {"distributed"})
             fusion.require_stock_update(algorithm)
             require_plain_gradients(network.policy)
             self._settings = self._fused_settings()

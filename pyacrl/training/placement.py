@@ -17,6 +17,9 @@ from pyacrl.config import Config, NPGConfig
 Envs = Literal["movable", "native", "python"]  # native ones may have to stay on the host
 Runs = Literal["fused", "captured", "eager"]  # by autograd, in a CUDA graph or without one
 
+# Their CUDA kernels are tested in emulation alone, so on a card only engine="fused" takes them.
+UNTRIED_ON_CARD = {"recurrent", "layer_norm", "elu", "silu", "gelu", "critic_only", "distributed"}
+
 _MICROSECOND = 1e-6
 _CUDA_START = 1.5  # seconds
 
@@ -85,14 +88,16 @@ def work_of(policy: nn.Module) -> int:
     return sum(p.numel() * (64 if p.ndim > 2 else 1) for p in policy.parameters())
 
 
-def choose_device(job: Job, policy: nn.Module, env_device: str) -> tuple[torch.device, str]:
+def choose_device(
+    job: Job, policy: nn.Module, env_device: str, on_card: Job | None = None
+) -> tuple[torch.device, str]:
     """The device and the reason."""
     homes = [*(str(parameter.device) for parameter in policy.parameters()), env_device]
     if job.config.device != "auto":
         return parse_device(job.config.device), "as asked"
     if pinned := next((home for home in homes if home != "cpu"), None):
         return parse_device(pinned), "the env or the policy is there already"
-    if not prefers_card(job):
+    if not prefers_card(job, on_card):
         return torch.device("cpu"), "a job this small would gain nothing from a GPU"
     if not torch.cuda.is_available():
         return torch.device("cpu"), "no GPU is available"

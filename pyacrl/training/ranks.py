@@ -101,11 +101,15 @@ class Group(Ranks):
             return self._gather_objects(value)
 
     @contextlib.contextmanager
-    def exchange(self, task: str, *numbers: float) -> Iterator[list[list[float]]]:
-        """A meeting, and then a block for `add_up`, `gather` and `copy_first` that cannot fail."""
-        self._raise_held()
+    def exchange(self, task: str | None, *numbers: float) -> Iterator[list[list[float]]]:
+        """A meeting, and then a block for `add_up`, `gather` and `copy_first` that cannot fail.
+
+        With no `task` there is no meeting, so nothing may have failed since the last one.
+        """
+        if task is not None:
+            self._raise_held()
         with self._exchanging():
-            yield self._meet(task, numbers)
+            yield [] if task is None else self._meet(task, numbers)
 
     def add_up(self, tensor: Tensor) -> None:
         self._in_place(dist.all_reduce, tensor)

@@ -2,6 +2,7 @@
 // a fixed order, so that the thread count changes no bit.
 #include "learn/learner.h"
 
+#include "learn/cpu/shard.h"
 #include "learn/epoch.h"
 #include "learn/optimizer.h"
 #include "net/cpu/network.h"
@@ -9,12 +10,29 @@
 namespace pyacrl {
 namespace {
 
-void descend(const Chunk& chunk, const Descent descent) {
+void descend_chunk(const Chunk& chunk, const Descent descent) {
   const auto descend_run = [&](const Parameter parameter, Index count) {
     for_lanes(count, [&]<class Real>(Real, Index i) { descent.apply<Real>(parameter, i); });
   };
   descend_run(chunk.bias, chunk.rows);
   if (chunk.weight.value) descend_run(chunk.weight, Index(chunk.rows) * chunk.inputs);
+}
+
+double squared_gradient(const Chunk& chunk) {
+  Floats wide(0);
+  double narrow = 0;
+  const auto add_run = [&](const float* gradient, Index count) {
+    for_lanes(gradient ? count : 0, [&]<class Real>(Real, Index i) {
+      const Real x = load<Real>(gradient + i);
+      if constexpr (Scalar<Real>)
+        narrow += x * x;
+      else
+        wide += x * x;
+    });
+  };
+  add_run(chunk.bias.gradient, chunk.rows);
+  add_run(chunk.weight.gradient, Index(chunk.rows) * chunk.inputs);
+  return xsimd::reduce_add(wide) + narrow;
 }
 
 class CpuLearner final : public Learner {
@@ -26,20 +44,11 @@ class CpuLearner final : public Learner {
   }
 
  private:
-  static constexpr Index kCachedSamples = 16384;
   static constexpr Index kPasses = 3;  // the cost of a gradient, in forward passes
 
   // Threads write these side by side, so each has a cache line of its own.
   struct alignas(64) Squares {
     double sum;
-  };
-  struct alignas(64) Shard {
-    double terms[kLossTerms];
-  };
-  // One thread's memory for the loss.
-  struct alignas(64) LossSpace {
-    Scratch<float> columns;  // the terms, then the inputs
-    const void* upcoming[5 * kTileRows];
   };
 
   Index run_epochs(const Executor& executor, const Update& update) override {
@@ -52,9 +61,9 @@ class CpuLearner final : public Learner {
     return samples;
   }
 
-  void compute_gradient(const Executor& executor, const Update& update,
-                        const Batch& batch) override {
-    reserve_spaces(executor);
+  void compute_gradient(const Executor& executor, const Update& update, const Batch& batch,
+                        float* terms) override {
+    reserve_spaces(executor, batch.size);
     const Index shards = count_shards(batch.size), tasks = shards * network_.tower_count();
     const Rows<float> partials{partials_.reserve(executor, tasks * partial_stride_),
                                partial_stride_};
@@ -70,47 +79,64 @@ class CpuLearner final : public Learner {
       squares_[group].sum = sum;
     };
 
-    run_tasks(
-        executor, tasks, network_.forward_cost(kPasses * batch.size), [&](Index task, int worker) {
-          [[maybe_unused]] const FlushSubnormals flush;
-          const int tower = int(task / shards);
-          const auto edge = [&](Index shard) {
-            return least(round_up(batch.size * shard / shards, 16), batch.size);
-          };
-          const Index begin = edge(task % shards), end = edge(task % shards + 1);
-          shards_[task] = differentiate_shard(executor, update.loss, scale, tower, worker,
-                                              batch.samples + begin, end - begin, partials[task]);
-          if (shards > 1) return;
-          for (Index group = 0; group < Index(groups.size()); ++group)
-            if (groups[group].tower == tower) reduce(group);
-        });
+    const double cost = network_.forward_cost(kPasses * batch.size * steps());
+    run_tasks(executor, tasks, cost, [&](Index task, int worker) {
+      [[maybe_unused]] const FlushSubnormals flush;
+      const int tower = int(task / shards);
+      const auto edge = [&](Index shard) {
+        return least(round_up(batch.size * shard / shards, has_memory() ? 1 : 16), batch.size);
+      };
+      const Index begin = edge(task % shards), end = edge(task % shards + 1);
+      shards_[task] = ShardPass(executor, rollout_, update.loss, scale, network_.tower(tower),
+                                network_.workspace(worker, tower), spaces_[worker], partials[task])
+                          .run(batch.items + begin, end - begin);
+      if (shards > 1) return;
+      for (Index group = 0; group < Index(groups.size()); ++group)
+        if (groups[group].tower == tower) reduce(group);
+    });
     if (shards > 1) network_.each_group(executor, 0.1 * double(shards), reduce);
+    std::fill_n(terms_, kLossTerms, 0.0);
+    for (const LossSums& shard : shards_)
+      for (int k = 0; k < kLossTerms; ++k) terms_[k] += shard.terms[k];
+    if (terms) std::copy_n(terms_, kLossTerms, terms);
+  }
+
+  void take_gradient(const Executor& executor, const Update&, const Batch&, float* terms) override {
+    std::copy_n(terms, kLossTerms, terms_);
+    network_.each_group(executor, 0.1, [&](Index group) {
+      double sum = 0;
+      network_.each_chunk(group,
+                          [&](CpuTower&, const Chunk& chunk) { sum += squared_gradient(chunk); });
+      squares_[group].sum = sum;
+    });
   }
 
   bool step(const Executor& executor, const Update& update, const Batch& batch) override {
-    double terms[kLossTerms] = {}, squares = 0;
-    for (const Shard& shard : shards_)
-      for (int k = 0; k < kLossTerms; ++k) terms[k] += shard.terms[k];
+    double squares = 0;
     for (const Squares& group : squares_) squares += group.sum;
     const double norm = std::sqrt(squares);
     Report& report = *rollout_.report;
-    report_minibatch(report, terms, batch.size, update.kl_limit);
-    adapt_rate(update.optimizer, report, terms[kApproxKl] / double(batch.size));
+    report_minibatch(report, terms_, batch.samples(), update.kl_limit);
+    adapt_rate(update.optimizer, report, terms_[kApproxKl] / double(batch.samples()));
     if (is_halted(report) || !report_step(report, norm)) return false;
 
     Descent descent = Descent::plan(update.optimizer, *update.optimizer.steps += 1);
     descent.clip_to(update.optimizer.max_grad_norm, norm);
     network_.each_group(executor, 0.6, [&](Index group) {
       network_.each_chunk(group, [&](CpuTower& tower, const Chunk& chunk) {
-        descend(chunk, descent);
+        descend_chunk(chunk, descent);
         tower.pack(chunk);
       });
     });
     return true;
   }
 
-  void reserve_spaces(const Executor& executor) {
-    network_.reserve_workspaces(executor);
+  bool has_memory() const { return rollout_.sequences.state_size > 0; }
+  // Of each item of a minibatch.
+  Index steps() const { return has_memory() ? rollout_.sequences.length : 1; }
+
+  void reserve_spaces(const Executor& executor, Index items) {
+    network_.reserve_workspaces(executor, least(items, ShardPass::kSequences) * steps());
     while (spaces_.size() < std::size_t(executor.threads)) {
       LossSpace space{};
       space.columns.reserve(executor,
@@ -121,67 +147,19 @@ class CpuLearner final : public Learner {
 
   // Towers are the cheapest cut, since they share no weights. Each further shard costs a partial
   // gradient to write and add, so it gets a few tiles at the least.
-  Index count_shards(Index rows) const {
-    const Index fewest = network_.tower_count() == 1 && rows >= 128 ? 2 : 1;
-    return std::clamp<Index>(rows / (5 * kTileRows), fewest, 16);
-  }
-
-  // In a large rollout, a shuffled sample is a cache miss in each of its arrays.
-  Lookahead look_ahead(LossSpace& space, const HeadRows& head, const std::uint32_t* samples,
-                       Index count) const {
-    const void** end = space.upcoming;
-    for (Index i = 0; i < count; ++i) {
-      *end++ = rollout_.observations_at(samples[i]);
-      if (head.value >= 0) *end++ = rollout_.returns + samples[i];
-      if (head.policy < 0) continue;
-      *end++ = rollout_.log_probs + samples[i];
-      *end++ = rollout_.advantages + samples[i];
-      *end++ = rollout_.actions_at(samples[i]);
-    }
-    return {space.upcoming, end};
-  }
-
-  Shard differentiate_shard(const Executor& executor, const LossSettings& settings,
-                            const BatchScale& scale, int index, int worker,
-                            const std::uint32_t* samples, Index count, float* partial) {
-    const CpuTower& tower = network_.tower(index);
-    Workspace& space = network_.workspace(worker, index);
-    float* columns = spaces_[worker].columns.data();
-    const LossTile tile{space.outputs(), columns + kLossTerms * kTileRows, columns, kTileRows};
-    alignas(64) static constexpr float kLane[16] = {0, 1, 2,  3,  4,  5,  6,  7,
-                                                    8, 9, 10, 11, 12, 13, 14, 15};
-    std::fill_n(tile.terms, kLossTerms * kTileRows, 0.0f);
-    for (Index first = 0; first < count; first += kTileRows) {
-      if (first % (4 * kTileRows) == 3 * kTileRows && executor.interrupted()) break;
-      const int rows = int(least(kTileRows, count - first));
-      for (int i = 0; i < rows; ++i) {
-        tower.encode(space, rollout_.observations, samples[first + i], i);
-        tile.fetch(rollout_, tower.head(), settings, samples[first + i], i);
-      }
-      if (rollout_.samples() > kCachedSamples)
-        space.lookahead = look_ahead(spaces_[worker], tower.head(), samples + first + rows,
-                                     least(kTileRows, count - first - rows));
-      tower.forward(space, rows);
-      for (int i = 0; i < rows; i += kFloats)
-        LossLanes<Floats>(tile, i, load<Floats>(kLane) < Floats(float(rows - i)), settings, scale)
-            .differentiate(rollout_, tower.head());
-      tower.backward(space, rows, partial, first == 0);
-    }
-    space.lookahead = {};  // the network may outlive these addresses
-    Shard shard;
-    for (int k = 0; k < kLossTerms; ++k) {
-      Floats sum(0);
-      for (int i = 0; i < kTileRows; i += kFloats)
-        sum += load<Floats>(tile.terms + k * kTileRows + i);
-      shard.terms[k] = xsimd::reduce_add(sum);
-    }
-    return shard;
+  Index count_shards(Index items) const {
+    const Index rows = items * steps();
+    const Index fewest = network_.tower_count() == 1 && rows >= 128 && items > 1 ? 2 : 1;
+    // With fewer sequences side by side, a step would wait for its weights.
+    const Index most = has_memory() ? least(items / 8, 16) : 16;
+    return std::max(least(rows / (5 * kTileRows), most), fewest);
   }
 
   CpuNetwork& network_;
   std::vector<LossSpace> spaces_;
-  std::vector<Shard> shards_;
-  std::vector<Squares> squares_;  // of each group's gradient
+  std::vector<LossSums> shards_;
+  double terms_[kLossTerms] = {};  // of the whole minibatch
+  std::vector<Squares> squares_;   // of each group's gradient
   Scratch<float> partials_;
   Index partial_stride_ = 0;
 };

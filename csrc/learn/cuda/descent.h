@@ -13,7 +13,7 @@ struct Verdict {
 };
 
 // Block i sums the partials of 32 weights; one more block sums the loss terms and gives the
-// verdict.
+// verdict. With no partials, it takes the gradient and the terms that ranks have added up.
 struct ReduceKernel {
   static constexpr int kWidth = 32, kSlices = kTeamThreads / kWidth;
   static constexpr int kSharedBytes = kTeamThreads * sizeof(float);
@@ -22,10 +22,11 @@ struct ReduceKernel {
   Partials partials;
   int towers;
   Update update;
-  Index batch_size;
+  Batch batch;
   Report* report;
   float* squares;  // one for each block of weights
   Verdict* verdict;
+  float* joint_terms;  // null for one process alone
 
   PYACRL_HD float sum_slice(int tower, int offset, int slice, int slices) const {
     float sum = 0;
@@ -49,7 +50,8 @@ struct ReduceKernel {
       float sum = 0;
       for (int slice = 0; slice < kSlices; ++slice) sum += block.shared[slice * kWidth + i];
       const Slot& slot = weights.slots[first + i];
-      *slot.parameter.gradient = sum = weights.gradient(slot, sum);
+      if (partials.blocks > 0) *slot.parameter.gradient = weights.gradient(slot, sum);
+      sum = *slot.parameter.gradient;
       block.shared[i] = sum * sum;
     });
     block.each(1, [&](int) {
@@ -73,6 +75,13 @@ struct ReduceKernel {
       double terms[kLossTerms] = {};
       for (int i = 0; i < kWidth; ++i)
         for (int k = 0; k < kLossTerms; ++k) terms[k] += block.shared[k * kWidth + i];
+      for (int k = 0; joint_terms && k < kLossTerms; ++k) {
+        if (partials.blocks > 0) joint_terms[k] = float(terms[k]);
+        terms[k] = joint_terms[k];
+      }
+      const Index batch_size = batch.samples();
+      verdict->goes_on = false;
+      if (batch_size == 0 || (joint_terms && partials.blocks > 0)) return;
       if (!is_halted(*report)) report_minibatch(*report, terms, batch_size, update.kl_limit);
       if (adapt_rate(update.optimizer, *report, terms[kApproxKl] / double(batch_size)))
         verdict->descent = Descent::plan(update.optimizer, *update.optimizer.steps + 1);

@@ -19,6 +19,14 @@ struct LayerTile {
   Rows<float> x_gradient, y_gradient;  // the first layer has no x_gradient
   const Index* hot;                    // in place of one-hot inputs: each one's class, or -1
   Lookahead* lookahead;
+  Rows<float> slope = {};   // of an activation that keeps it
+  float* scales = nullptr;  // of a layer norm, for each sample
+
+  // What an activation's `backward` takes.
+  template <class Kind>
+  Rows<float> kept() const {
+    return Kind::kKeepsSlope ? slope : y;
+  }
 };
 
 // Up to kChunkRows rows of one piece: the unit in which work on parameters is shared out.
@@ -34,6 +42,8 @@ class CpuLayer {
   virtual ~CpuLayer() = default;
 
   virtual void allocate(Arena&) = 0;
+  // Takes any memory that a tile needs besides its inputs, outputs and their gradients.
+  virtual void equip(LayerTile&, Arena&) const {}
   virtual Index partial_size() const = 0;
   // How many weights each sample is multiplied by, padding included.
   virtual Index multiplications() const = 0;
@@ -47,10 +57,10 @@ class CpuLayer {
   virtual double reduce(const Chunk&, Rows<const float> partials, Index count) const = 0;
 };
 
-std::unique_ptr<CpuLayer> make_dense_layer(const Layer&, Activation);
-// The same function of one-hot inputs, which pick a row of the weights and need no product.
-std::unique_ptr<CpuLayer> make_lookup_layer(const Layer&, Activation);
-// `scales` may be null.
-std::unique_ptr<CpuLayer> make_head_layer(const Layer&, const HeadRows&, const RowScale* scales);
+// to[i] = the sum of element offset + i of each partial. Returns the sum of their squares.
+double sum_partials(Rows<const float> partials, Index count, Index offset, Index size, float* to);
+
+// A layer norm of `piece.rows` values, then an activation. It overwrites its inputs.
+std::unique_ptr<CpuLayer> make_norm_layer(const Piece& piece, Activation);
 
 }  // namespace pyacrl

@@ -7,39 +7,47 @@ namespace {
 
 // A linear map, then an activation.
 class HiddenLayer : public LinearLayer {
+ public:
+  void equip(LayerTile& tile, Arena& arena) const override {
+    if (keeps_slope(activation_))
+      tile.slope = {arena.take(kTileRows * tile.y.stride), tile.y.stride};
+  }
+
  protected:
   HiddenLayer(const Layer& layer, Activation activation, bool gradient_transposed)
       : LinearLayer(layer, true, gradient_transposed), activation_(activation) {}
 
   void activate(const LayerTile& tile, Index rows) const {
-    visit_activation(activation_,
-                     [&]<class Kind>(Kind) { activate_rows<Kind>(tile.y, rows, outputs_); });
+    if (activation_ == Activation::none) return;
+    visit_activation(activation_, [&]<class Kind>(Kind) {
+      activate_rows<Kind>(tile.y, tile.kept<Kind>(), rows, outputs_);
+    });
   }
 
   // Takes y_gradient back through the activation, and adds its column sums to the bias's gradient.
   void backpropagate(const LayerTile& tile, Index rows, float* partial, bool first_tile) const {
     visit_activation(activation_, [&]<class Kind>(Kind) {
-      backpropagate_rows<Kind>(tile.y_gradient, tile.y, rows, outputs_, partial + bias_partial_,
-                               first_tile);
+      backpropagate_rows<Kind>(tile.y_gradient, tile.kept<Kind>(), rows, outputs_,
+                               partial + bias_partial_, first_tile);
     });
   }
 
  private:
   template <class Kind>
-  static void activate_rows(Rows<float> x, Index rows, Index width) {
+  static void activate_rows(Rows<float> x, Rows<float> slope, Index rows, Index width) {
     for (Index i = 0; i < rows; ++i)
       for (Index k = 0; k < width; k += kFloats)
-        store(x[i] + k, Kind::forward(load<Floats>(x[i] + k)));
+        pyacrl::activate<Kind>(load<Floats>(x[i] + k), x[i] + k, slope[i] + k);
   }
 
   template <class Kind>
-  static void backpropagate_rows(Rows<float> delta, Rows<const float> output, Index rows,
-                                 Index width, float* bias_gradient, bool first_tile) {
+  static void backpropagate_rows(Rows<float> delta, Rows<const float> kept, Index rows, Index width,
+                                 float* bias_gradient, bool first_tile) {
     for (Index k = 0; k < width; k += kFloats) {
       Floats sum = first_tile ? Floats(0) : load<Floats>(bias_gradient + k);
       for (Index i = 0; i < rows; ++i) {
-        const Floats x = Kind::backward(load<Floats>(delta[i] + k), load<Floats>(output[i] + k));
-        store(delta[i] + k, x);
+        const Floats x = Kind::backward(load<Floats>(delta[i] + k), load<Floats>(kept[i] + k));
+        if constexpr (!std::is_same_v<Kind, Identity>) store(delta[i] + k, x);
         sum += x;
       }
       store(bias_gradient + k, sum);
@@ -72,10 +80,7 @@ class DenseLayer final : public HiddenLayer {
     else
       multiply({delta.data, 1, delta.stride, x, start, gradient, rows, tile.lookahead}, outputs_,
                inputs_);
-    if (tile.x_gradient.data)
-      multiply(
-          {delta.data, delta.stride, 1, weight_, {}, tile.x_gradient, outputs_, tile.lookahead},
-          rows, inputs_);
+    if (tile.x_gradient.data) pass_back(delta, {}, tile.x_gradient, rows, tile.lookahead);
   }
 };
 
@@ -173,16 +178,16 @@ class HeadLayer final : public LinearLayer {
 
 }  // namespace
 
-std::unique_ptr<CpuLayer> make_dense_layer(const Layer& layer, Activation activation) {
+std::unique_ptr<LinearLayer> make_dense_layer(const Layer& layer, Activation activation) {
   return std::make_unique<DenseLayer>(layer, activation);
 }
 
-std::unique_ptr<CpuLayer> make_lookup_layer(const Layer& layer, Activation activation) {
+std::unique_ptr<LinearLayer> make_lookup_layer(const Layer& layer, Activation activation) {
   return std::make_unique<LookupLayer>(layer, activation);
 }
 
-std::unique_ptr<CpuLayer> make_head_layer(const Layer& layer, const HeadRows& head,
-                                          const RowScale* scales) {
+std::unique_ptr<LinearLayer> make_head_layer(const Layer& layer, const HeadRows& head,
+                                             const RowScale* scales) {
   return std::make_unique<HeadLayer>(layer, head, scales);
 }
 

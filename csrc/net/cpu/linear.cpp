@@ -1,9 +1,7 @@
 #include "net/cpu/linear.h"
 
 namespace pyacrl {
-namespace {
 
-// to[i] = the sum of element i of each partial. Returns the sum of their squares.
 double sum_partials(Rows<const float> partials, Index count, Index offset, Index size, float* to) {
   Floats wide(0);
   float narrow = 0;
@@ -18,8 +16,6 @@ double sum_partials(Rows<const float> partials, Index count, Index offset, Index
   });
   return xsimd::reduce_add(wide) + narrow;
 }
-
-}  // namespace
 
 void LinearLayer::allocate(Arena& arena) {
   const Index in = padded(inputs_), out = padded(outputs_);

@@ -13,6 +13,14 @@ class LinearLayer : public CpuLayer {
   void pack(const Chunk&) override;
   double reduce(const Chunk&, Rows<const float> partials, Index count) const override;
 
+  // x_gradient = start + y_gradient * weight. A null `start` is zero.
+  void pass_back(Rows<const float> y_gradient, Rows<const float> start, Rows<float> x_gradient,
+                 Index rows, Lookahead* lookahead) const {
+    multiply(
+        {y_gradient.data, y_gradient.stride, 1, weight_, start, x_gradient, outputs_, lookahead},
+        rows, inputs_);
+  }
+
  protected:
   // A partial gradient has the layout of `weight_` or of `transposed_`, and then the bias's.
   LinearLayer(const Layer& layer, bool needs_transposed, bool gradient_transposed)
@@ -34,5 +42,11 @@ class LinearLayer : public CpuLayer {
   Rows<float> transposed_{};  // [inputs, outputs]
   float* bias_ = nullptr;
 };
+
+std::unique_ptr<LinearLayer> make_dense_layer(const Layer&, Activation);
+// The same function of one-hot inputs, which pick a row of the weights and need no product.
+std::unique_ptr<LinearLayer> make_lookup_layer(const Layer&, Activation);
+// `scales` may be null.
+std::unique_ptr<LinearLayer> make_head_layer(const Layer&, const HeadRows&, const RowScale* scales);
 
 }  // namespace pyacrl

@@ -45,16 +45,29 @@ void CpuNetwork::forward(const Executor& executor, const Forward& job) {
   });
 }
 
-void CpuNetwork::reserve_workspaces(const Executor& executor) {
+void CpuNetwork::reserve_workspaces(const Executor& executor, Index rows) {
+  if (rows > workspace_rows_) workspaces_.clear(), workspace_rows_ = rows;
   while (workspaces_.size() < executor.threads * towers_.size())
-    workspaces_.push_back(towers_[workspaces_.size() % towers_.size()].make_workspace(executor));
+    workspaces_.push_back(
+        towers_[workspaces_.size() % towers_.size()].make_workspace(executor, workspace_rows_));
 }
 
-const float* CpuNetwork::run_tower(int worker, int tower, const void* observations, Index first,
+const float* CpuNetwork::run_tower(int worker, int index, const Forward& job, Index first,
                                    Index count) {
-  Workspace& space = workspace(worker, tower);
-  for (Index i = 0; i < count; ++i) towers_[tower].encode(space, observations, first + i, i);
-  towers_[tower].forward(space, count);
+  Workspace& space = workspace(worker, index);
+  const CpuTower& tower = towers_[index];
+  for (Index i = 0; i < count; ++i) tower.encode(space, job.observations, first + i, i);
+  if (const Index size = architecture().state_size) {
+    const Recall& recall = job.recall;
+    for (Index i = 0; i < count; ++i) {
+      tower.load_state(space, i, recall.state + (first + i) * size);
+      space.starts[i] = recall.forgets(first + i);
+    }
+    tower.remember(space, {count, 0, 1});
+    for (Index i = 0; recall.next_state && i < count; ++i)
+      tower.store_state(space, i, recall.next_state + (first + i) * size);
+  }
+  tower.forward(space, count);
   return space.outputs();
 }
 
@@ -67,8 +80,8 @@ void CpuNetwork::forward_tile(int worker, const Forward& job, Index first, Index
     const HeadRows& head = towers_[t].head();
     const bool wants_policy = job.outputs && head.policy >= 0,
                wants_value = job.values && head.value >= 0;
-    if (!wants_policy && !wants_value) continue;
-    const float* outputs = run_tower(worker, t, job.observations, first, count);
+    if (!wants_policy && !wants_value && !job.recall.next_state) continue;
+    const float* outputs = run_tower(worker, t, job, first, count);
     if (wants_value) std::copy_n(outputs + head.value * kTileRows, count, job.values + first);
     const int width = wants_policy ? head.policy_outputs : 0;
     for (int j = 0; j < width; ++j)

@@ -32,14 +32,14 @@ class CpuNetwork final : public Network {
     return double(samples) * (10 + 0.02 * multiplications_);
   }
 
-  // Tasks may not throw, so their memory is taken before they start.
-  void reserve_workspaces(const Executor&);
+  // Tasks may not throw, so their memory is taken before they start. Memories keep `rows` samples.
+  void reserve_workspaces(const Executor&, Index rows = kTileRows);
   Workspace& workspace(int worker, int tower) {
     return *workspaces_[worker * towers_.size() + tower];
   }
 
-  // These two take up to kTileRows observations from `first`, on the calling thread.
-  const float* run_tower(int worker, int tower, const void* observations, Index first, Index count);
+  // These two take up to kTileRows of a job's observations from `first`, on the calling thread.
+  const float* run_tower(int worker, int tower, const Forward&, Index first, Index count);
   void forward_tile(int worker, const Forward&, Index first, Index count);
 
   // Calls body(tower, chunk) for each chunk of one group.
@@ -68,6 +68,7 @@ class CpuNetwork final : public Network {
   double weights_ = 0, multiplications_ = 0;
   std::vector<Group> groups_;
   std::vector<std::unique_ptr<Workspace>> workspaces_;
+  Index workspace_rows_ = kTileRows;
 };
 
 }  // namespace pyacrl

@@ -25,6 +25,7 @@ struct Rows {
   T* data;
   Index stride;
   T* operator[](Index row) const { return data + row * stride; }
+  Rows from(Index row) const { return {(*this)[row], stride}; }
   operator Rows<const T>() const { return {data, stride}; }
 };
 
@@ -185,6 +186,13 @@ inline void transpose(Rows<const float> from, Index rows, Index columns, Rows<fl
       for (int i = 0; i < kFloats; ++i) store(to[column + i] + row, block[i]);
     }
   }
+}
+
+// True in the first `count` lanes.
+PYACRL_HD Mask<Floats> first_lanes(Index count) {
+  alignas(64) static constexpr float kLane[16] = {0, 1, 2,  3,  4,  5,  6,  7,
+                                                  8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Floats>(kLane) < Floats(float(count));
 }
 
 // Calls body(Floats or float, i) over [0, count): whole vectors, then the rest one at a time.

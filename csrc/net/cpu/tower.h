@@ -3,15 +3,19 @@
 
 #include <vector>
 
-#include "net/cpu/layer.h"
+#include "net/cpu/memory.h"
 
 namespace pyacrl {
 
 // One thread's activations for one tower.
 struct Workspace {
   Arena memory;
-  std::vector<LayerTile> tiles;  // of each layer
-  Index hot[kTileRows];
+  // The observations: of a tile, or of all the rows that memories keep.
+  Rows<float> inputs;
+  std::vector<Index> hot;
+  std::vector<std::uint8_t> starts;  // of episodes
+  std::vector<MemorySpace> memories;
+  std::vector<LayerTile> tiles;  // of each layer after the memories
   Lookahead lookahead;
 
   // The head's, kTileRows for each output. `backward` expects their gradient in their place.
@@ -28,17 +32,28 @@ class CpuTower {
   Index weights() const { return weights_; }
   Index multiplications() const { return multiplications_; }
   Index partial_size() const { return partial_size_; }
-  std::unique_ptr<Workspace> make_workspace(const Executor&) const;
+  std::unique_ptr<Workspace> make_workspace(const Executor&, Index rows) const;
 
   void encode(Workspace& space, const void* observations, Index row, Index into) const {
     if (looks_up_)
       space.hot[into] = encoding_.hot(observations, row);
+    else if (tower_.columns.empty())
+      encoding_.encode(observations, row, 0, encoding_.features(), space.inputs[into]);
     else
-      encoding_.encode(observations, row, 0, encoding_.features(), space.tiles[0].x[into]);
+      encoding_.encode_columns(observations, row, tower_.columns.data(), 0, tower_.features(),
+                               space.inputs[into]);
   }
-  void forward(Workspace&, Index rows) const;
+  // Through the layers after any memories, whose outputs it takes from `first_row` on.
+  void forward(Workspace&, Index rows, Index first_row = 0) const;
   // Adds to a partial gradient, which the first tile overwrites instead.
   void backward(Workspace&, Index rows, float* partial, bool first_tile) const;
+
+  // These are CpuMemory's, for all the memories.
+  void load_state(Workspace&, Index sequence, const float* state) const;
+  void store_state(Workspace&, Index row, float* state) const;
+  void remember(Workspace&, Steps) const;
+  void backward_through_time(Workspace&, Steps, bool is_last, float* partial,
+                             bool first_tile) const;
 
   void pack(const Chunk& chunk) { layers_[chunk.layer]->pack(chunk); }
   // Sums `count` partial gradients into the parameters' own, and returns its sum of squares.
@@ -48,10 +63,19 @@ class CpuTower {
   }
 
  private:
+  // Takes in a layer whose pieces have `inputs` weights a row.
+  void add(std::unique_ptr<CpuLayer>, const std::vector<Piece>&, int inputs);
+  CpuMemory::Map add_linear(const Layer&, Activation, bool is_first);
+  // What memory `index` reads in those steps.
+  LayerTile below(Workspace&, std::size_t index, Steps) const;
+
   Tower tower_;
   Encoding encoding_;
   bool looks_up_;
-  std::vector<std::unique_ptr<CpuLayer>> layers_;
+  std::vector<std::unique_ptr<CpuLayer>> layers_;  // the memories' maps, then the others
+  std::vector<CpuMemory> memories_;
+  std::size_t first_layer_ = 0;  // after those maps
+  std::vector<Index> widths_;    // of the inputs of each from there on
   std::vector<Index> partial_starts_;
   std::vector<Chunk> chunks_;
   Arena memory_;

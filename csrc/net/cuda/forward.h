@@ -7,7 +7,7 @@ namespace pyacrl {
 
 // Outputs and values for a run of observations. While the policy's head is in shared memory, it
 // calls with_policy(observation, head, that observation's column, the column's stride).
-template <bool kTf32, class WithPolicy>
+template <class Mode, class WithPolicy>
 struct ForwardKernel {
   GpuLayout network;
   Forward job;
@@ -16,7 +16,7 @@ struct ForwardKernel {
 
   PYACRL_HD void operator()(const Block& block) const {
     const GpuTower& tower = network.towers[first_tower + block.y];
-    const TilePass<kTf32> pass{block, network, tower};
+    const TilePass<Mode> pass{block, network, tower};
     const int samples = network.tile.samples, stride = network.tile.stride;
     bool is_cleared = false;
     for (Index first = Index(block.x) * samples; first < job.count;
@@ -26,8 +26,19 @@ struct ForwardKernel {
         continue;
       if (!is_cleared) pass.clear_inputs();
       is_cleared = true;
-      pass.load_inputs(
-          job.observations, [&](int i) { return first + least(i, count - 1); }, [](int) {});
+      const auto sample_of = [&](int i) { return first + least(i, count - 1); };
+      const bool remembers = !Mode::kPlain && tower.memory_count > 0;
+      pass.load_inputs(job.observations, sample_of, [&](int i) {
+        if (remembers) pass.memories().starts()[i] = job.recall.forgets(sample_of(i));
+      });
+      if (remembers) {
+        pass.memories().load_state(job.recall.state, sample_of);
+        pass.memories().forward();
+        if (float* next = job.recall.next_state)
+          pass.memories().each_state([&](float value, int column, int i) {
+            if (column >= 0 && i < count) next[(first + i) * network.state_size + column] = value;
+          });
+      }
       pass.forward();
       block.each(count, [&](int i) {
         const HeadRows& head = tower.head;

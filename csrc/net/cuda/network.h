@@ -34,19 +34,18 @@ class GpuNetwork final : public Network {
   template <class WithPolicy>
   void run(const Executor& executor, const Forward& job, bool wants_policy,
            const WithPolicy& with_policy) const {
-    if (architecture().tf32)
-      launch<true>(executor, job, wants_policy, with_policy);
-    else
-      launch<false>(executor, job, wants_policy, with_policy);
+    visit_mode(architecture(),
+               [&]<class Mode>(Mode) { launch<Mode>(executor, job, wants_policy, with_policy); });
   }
 
  private:
-  template <bool kTf32, class WithPolicy>
+  template <class Mode, class WithPolicy>
   void launch(const Executor& executor, const Forward& job, bool wants_policy,
               const WithPolicy& with_policy) const {
-    using Kernel = ForwardKernel<kTf32, WithPolicy>;
+    using Kernel = ForwardKernel<Mode, WithPolicy>;
     const int critic = architecture().critic(), bytes = tiling_.shared_bytes;
-    const bool wants_value = job.values && critic >= 0;
+    wants_policy |= job.recall.next_state != nullptr;  // each tower has a part of the state
+    const bool wants_value = (job.values || job.recall.next_state) && critic >= 0;
     if (job.count == 0 || (!wants_policy && !wants_value)) return;
     const int first = wants_policy ? 0 : critic, towers = (wants_value ? critic : 0) - first + 1;
     const int blocks =
@@ -55,7 +54,7 @@ class GpuNetwork final : public Network {
                   Kernel{tiling_.layout, job, first, blocks, with_policy});
   }
 
-  void lay_out_tile(int tower);
+  void lay_out_tile(const Executor&, int tower);
   void lay_out_weights(int tower, std::vector<Slot>&);
 
   HeadScales scales_;
@@ -64,6 +63,7 @@ class GpuNetwork final : public Network {
   Slots slots_{};
   Scratch<Slot> slot_memory_;
   Scratch<float> packed_;
+  Scratch<std::int32_t> columns_[2];
 };
 
 }  // namespace pyacrl

@@ -2,56 +2,27 @@
 // memory, so only the samples themselves are read from the card's main memory.
 #pragma once
 
-#include "net/activation.h"
-#include "net/cuda/products.h"
+#include "net/cuda/memory.h"
+#include "net/cuda/norm.h"
 
 namespace pyacrl {
 
-struct GpuLayer {
-  int inputs, outputs;          // padded with zeros to whole fragments
-  int back_depth;               // outputs, padded only to 8
-  int x, y;                     // the tile rows of its inputs and outputs
-  int forward, backward, bias;  // in the packed weights
-  int weight_sums, bias_sums;   // in a block's partial gradient
-};
-
-struct GpuTower {
-  static constexpr int kMaxLayers = 9;
-  int depth;
-  GpuLayer layers[kMaxLayers];
-  HeadRows head;
-  int rows;  // of a tile; those after them are free for the caller
-};
-
-// What a kernel knows of a network.
-struct GpuLayout {
-  GpuTower towers[2];
-  Activation activation;
-  TileShape tile;
-  const float* packed;
-  Encoding encoding;
-};
-
-PYACRL_HD void store_pair(float* to, float first, float second) {
-#ifdef __CUDA_ARCH__
-  *reinterpret_cast<float2*>(to) = {first, second};
-#else
-  to[0] = first, to[1] = second;
-#endif
-}
-
-template <bool kTf32>
+template <class Mode>
 struct TilePass {
+  static constexpr bool kTf32 = Mode::kTf32, kPlain = Mode::kPlain;
+
   const Block& block;
   const GpuLayout& network;
   const GpuTower& tower;
 
-  PYACRL_HD float* row(int index) const { return block.shared + index * network.tile.stride; }
+  PYACRL_HD Tile<kTf32> tile() const { return {block, network}; }
+  PYACRL_HD MemoryPass<kTf32> memories() const { return {tile(), tower}; }
+  PYACRL_HD float* row(int index) const { return tile().row(index); }
   PYACRL_HD float* outputs() const { return row(tower.layers[tower.depth - 1].y); }
 
   // Padding among the inputs is never written again.
   PYACRL_HD void clear_inputs() const {
-    block.each(tower.layers[0].inputs * network.tile.stride, [&](int i) { block.shared[i] = 0; });
+    block.each(tower.input_rows * network.tile.stride, [&](int i) { block.shared[i] = 0; });
   }
 
   // Encodes observation sample_of(i) into column i; other threads meanwhile call fetch(i).
@@ -60,67 +31,90 @@ struct TilePass {
                              const Fetch& fetch) const {
     constexpr int kPiece = 8;
     const Encoding& encoding = network.encoding;
-    const int samples = network.tile.samples, features = int(encoding.features());
+    const int samples = network.tile.samples, features = tower.features;
     block.each(samples * (1 + (features + kPiece - 1) / kPiece), [&](int item) {
       const int piece = item / samples, i = item - piece * samples, begin = (piece - 1) * kPiece;
       if (piece == 0) return fetch(i);
-      encoding.encode(observations, sample_of(i), begin, least(begin + kPiece, features),
-                      block.shared + i, network.tile.stride);
+      const Index end = least(begin + kPiece, features), stride = network.tile.stride;
+      if (!kPlain && tower.columns)
+        encoding.encode_columns(observations, sample_of(i), tower.columns, begin, end,
+                                block.shared + i, stride);
+      else
+        encoding.encode(observations, sample_of(i), begin, end, block.shared + i, stride);
     });
   }
 
+  // Through the layers after any memories.
+  PYACRL_HD void forward() const {
+    if constexpr (!kPlain)
+      forward_with<void>();
+    else if (network.activation == Activation::tanh)
+      forward_with<Tanh>();
+    else
+      forward_with<Relu>();
+  }
+
+  // Each layer's gradient replaces its outputs, and so does the last memory's.
+  PYACRL_HD void backward(float* partial, bool first) const {
+    if constexpr (!kPlain)
+      backward_with<void>(partial, first);
+    else if (network.activation == Activation::tanh)
+      backward_with<Tanh>(partial, first);
+    else
+      backward_with<Relu>(partial, first);
+  }
+
+  // A plain network's loops are compiled for its one Kind. Others choose as they go.
   template <class Kind>
   PYACRL_HD void forward_with() const {
-    for (int l = 0; l < tower.depth; ++l) {
+    for (int l = 0; l + 1 < tower.depth; ++l) {
       const GpuLayer& layer = tower.layers[l];
-      const float *weights = network.packed + layer.forward, *bias = network.packed + layer.bias;
-      const TileShape tile = network.tile;
       float* y = row(layer.y);
-      if (l + 1 < tower.depth)
-        apply_weights<kTf32, 2, 4>(block, tile, weights, bias, layer.outputs, layer.inputs,
-                                   row(layer.x), [&](int m, int n, float a, float b) {
-                                     store_pair(y + m * tile.stride + n,
-                                                Kind::template forward<kTf32>(a),
-                                                Kind::template forward<kTf32>(b));
-                                   });
-      else
-        apply_weights<kTf32, 1, 2>(
-            block, tile, weights, bias, layer.outputs, layer.inputs, row(layer.x),
-            [&](int m, int n, float a, float b) { store_pair(y + m * tile.stride + n, a, b); });
+      if constexpr (kPlain) {
+        tile().apply(layer, [&](int at, float a, float b) {
+          store_pair(y + at, Kind::template forward<kTf32>(a), Kind::template forward<kTf32>(b));
+        });
+      } else {
+        const Activation activation = layer.norm.width ? Activation::none : network.activation;
+        float* kept = row(layer.kept);
+        tile().apply(layer, [&](int at, float a, float b) {
+          visit_activation(activation, [&](auto kind) {
+            activate<decltype(kind), kTf32>(a, y + at, kept + at);
+            activate<decltype(kind), kTf32>(b, y + at + 1, kept + at + 1);
+          });
+        });
+        if (layer.norm.width) NormPass<kTf32>{tile(), tower, layer}.forward();
+      }
     }
+    float* y = outputs();
+    tile().template apply<1, 2>(tower.layers[tower.depth - 1],
+                                [&](int at, float a, float b) { store_pair(y + at, a, b); });
   }
 
-  // Each layer's gradient replaces its outputs.
   template <class Kind>
   PYACRL_HD void backward_with(float* partial, bool first) const {
-    for (int l = tower.depth - 1;; --l) {
+    for (int l = tower.depth - 1; l >= 0; --l) {
       const GpuLayer& layer = tower.layers[l];
-      const TileShape tile = network.tile;
-      const float* delta = row(layer.y);
-      float *x = row(layer.x), *weight_sums = partial + layer.weight_sums,
-            *bias_sums = partial + layer.bias_sums;
-      if (layer.inputs % 32 == 0 && layer.outputs > 16)
-        add_gradient<kTf32, 4>(block, tile, delta, layer.outputs, x, layer.inputs, weight_sums,
-                               bias_sums, first);
-      else
-        add_gradient<kTf32, 1>(block, tile, delta, layer.outputs, x, layer.inputs, weight_sums,
-                               bias_sums, first);
-      if (l == 0) return;
-      apply_weights<kTf32, 2, 4>(
-          block, tile, network.packed + layer.backward, nullptr, layer.inputs, layer.back_depth,
-          delta, [&](int m, int n, float a, float b) {
-            auto* pair = static_cast<float*>(__builtin_assume_aligned(x + m * tile.stride + n, 8));
-            store_pair(pair, Kind::backward(a, pair[0]), Kind::backward(b, pair[1]));
+      if constexpr (!kPlain)
+        if (layer.norm.width) NormPass<kTf32>{tile(), tower, layer}.backward(partial, first);
+      tile().add_to(partial, layer, first);
+      if (l == 0 && (kPlain || tower.memory_count == 0)) return;
+      float* x = row(layer.x);
+      if constexpr (kPlain) {
+        tile().pass_back(layer, [&](int at, float a, float b) {
+          auto* pair = static_cast<float*>(__builtin_assume_aligned(x + at, 8));
+          store_pair(pair, Kind::backward(a, pair[0]), Kind::backward(b, pair[1]));
+        });
+      } else {
+        const Activation activation = l > 0 ? network.activation : Activation::none;
+        const float* kept = l > 0 ? row(tower.layers[l - 1].kept) : x;
+        tile().pass_back(layer, [&](int at, float a, float b) {
+          visit_activation(activation, [&](auto kind) {
+            store_pair(x + at, kind.backward(a, kept[at]), kind.backward(b, kept[at + 1]));
           });
+        });
+      }
     }
-  }
-
-  PYACRL_HD void forward() const {
-    visit_activation(network.activation, [&](auto kind) { forward_with<decltype(kind)>(); });
-  }
-  PYACRL_HD void backward(float* partial, bool first) const {
-    visit_activation(network.activation,
-                     [&](auto kind) { backward_with<decltype(kind)>(partial, first); });
   }
 };
 

@@ -22,14 +22,29 @@ void each_span(const Executor& executor, Index envs, Index width, double nanosec
   });
 }
 
-void act_tile(CpuNetwork& network, const Rollout& rollout, int worker, Index first, int count) {
+// A separate critic with no memory steers nothing, so it can wait and take full tiles.
+bool critic_waits(const CpuNetwork& network) {
+  return network.tower_count() > 1 && network.architecture().state_size == 0;
+}
+
+// For `count` envs from `env`.
+void act_tile(CpuNetwork& network, const Rollout& rollout, int worker, Index step, Index env,
+              int count) {
+  const Index row = step * rollout.envs, first = row + env;
+  const Forward job = acting_job(rollout, step);
+  for (int i = 0; rollout.sequences.state_size && i < count; ++i)
+    begin_step(rollout, step, env + i);
   const HeadRows& head = network.tower(0).head();
-  const float* outputs = network.run_tower(worker, 0, rollout.observations, first, count);
+  const float* outputs = network.run_tower(worker, 0, job, env, count);
   for (int i = 0; i < count; i += kFloats)
     sample_actions<Floats>(rollout, first + i, std::min(kFloats, count - i),
                            {outputs + head.policy * kTileRows + i, kTileRows},
                            {outputs + std::max(head.log_std, 0) * kTileRows + i, kTileRows});
   if (head.value >= 0) std::copy_n(outputs + head.value * kTileRows, count, rollout.values + first);
+  if (network.tower_count() > 1 && !critic_waits(network)) {
+    outputs = network.run_tower(worker, 1, job, env, count);
+    std::copy_n(outputs + network.tower(1).head().value * kTileRows, count, rollout.values + first);
+  }
 }
 
 void collect_span(const Executor& executor, CpuNetwork& network, const Rollout& rollout,
@@ -47,20 +62,23 @@ void collect_span(const Executor& executor, CpuNetwork& network, const Rollout& 
     const Index row = t * rollout.envs;
     std::memcpy(rollout.observations_at(row + first),
                 static_cast<char*>(envs.observations) + first * bytes, count * bytes);
-    act_tile(network, rollout, worker, row + first, count);
+    act_tile(network, rollout, worker, t, first, count);
     const Step step = envs.exchange(rollout, t, envs.observations);
     if (polls && first == 0)
       cost.time(count, [&] { envs.batch.step_span(step, first, count); });
     else
       envs.batch.step_span(step, first, count);
     if (envs.batch.has_failed()) return;
-    if (!std::memchr(step.truncated + first, 1, count)) continue;
-    float* values = rollout.final_values + row;
-    network.forward_tile(worker,
-                         {envs.final_observations, rollout.envs, nullptr, values, step.truncated},
-                         first, count);
-    for (Index env = first; env < first + count; ++env)
-      if (step.truncated[env]) rollout.invalidate_nonfinite(envs.final_observations, env, values);
+    if (std::memchr(step.truncated + first, 1, count)) {
+      float* values = rollout.final_values + row;
+      network.forward_tile(worker,
+                           {envs.final_observations, rollout.envs, nullptr, values, step.truncated,
+                            recall_carried(rollout)},
+                           first, count);
+      for (Index env = first; env < first + count; ++env)
+        if (step.truncated[env]) rollout.invalidate_nonfinite(envs.final_observations, env, values);
+    }
+    for (int i = 0; rollout.sequences.state_size && i < count; ++i) end_step(rollout, t, first + i);
   }
 }
 
@@ -70,8 +88,8 @@ void act_on_threads(const Executor& executor, CpuNetwork& network, const Rollout
   const Index row = step * rollout.envs;
   each_span(executor, rollout.envs, tile_width(rollout.envs), network.forward_cost(rollout.envs),
             [&](Index first, int count, int worker) {
-              act_tile(network, rollout, worker, row + first, count);
-              if (network.tower_count() > 1)
+              act_tile(network, rollout, worker, step, first, count);
+              if (critic_waits(network))
                 network.forward_tile(worker, stored_values(rollout), row + first, count);
             });
 }
@@ -87,8 +105,7 @@ void collect_on_threads(const Executor& executor, CpuNetwork& network, const Rol
     collect_span(executor, network, rollout, envs, worker, first, count);
   });
   envs.batch.raise_failure();
-  // A separate critic steers nothing, so it can wait and take full tiles.
-  if (network.tower_count() > 1) network.forward(executor, stored_values(rollout));
+  if (critic_waits(network)) network.forward(executor, stored_values(rollout));
   value_unstored(executor, network, rollout, envs.observations, rollout.last_values, nullptr);
 }
 

@@ -18,11 +18,11 @@ struct DrawAction {
 };
 
 void act(const Executor& executor, Network& network, const Rollout& rollout, Index step) {
-  const Index row = step * rollout.envs;
-  static_cast<GpuNetwork&>(network).run(
-      executor,
-      {rollout.observations_at(row), rollout.envs, nullptr, rollout.values + row, nullptr}, true,
-      DrawAction{rollout, row});
+  if (rollout.sequences.state_size)
+    for_each(executor, rollout.envs, 0,
+             [=] PYACRL_KERNEL(Index env) { begin_step(rollout, step, env); });
+  static_cast<GpuNetwork&>(network).run(executor, acting_job(rollout, step), true,
+                                        DrawAction{rollout, step * rollout.envs});
 }
 
 void collect(const Executor& executor, Network& network, const Rollout& rollout, const Envs& envs) {
@@ -37,6 +37,9 @@ void collect(const Executor& executor, Network& network, const Rollout& rollout,
     envs.batch.step(executor, step);
     value_unstored(executor, network, rollout, envs.final_observations, rollout.final_values + row,
                    step.truncated);
+    if (rollout.sequences.state_size)
+      for_each(executor, rollout.envs, 0,
+               [=] PYACRL_KERNEL(Index env) { end_step(rollout, t, env); });
   }
   value_unstored(executor, network, rollout, envs.observations, rollout.last_values, nullptr);
 }
