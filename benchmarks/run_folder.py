@@ -1,4 +1,4 @@
-"""What `pyacrl train`'s log, checkpoints and progress bar add to the same run of `learn`."""
+"""What a run folder's log, checkpoints and progress bar add to the same run of `learn`."""
 
 import argparse
 import contextlib
@@ -8,13 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from rich.console import Console
-
 from benchmarks import machine, report
-from pyacrl.cli.train import train_with_progress
 from pyacrl.runs.job import Job
-from pyacrl.runs.stopping import Stop
-from pyacrl.runs.training import Run, open_agent
+from pyacrl.runs.training import open_agent
 
 CARTPOLE, UNTUNED = {"env": "CartPole-v1"}, {"preset": False, "total_steps": 1_000_000}
 RUNS = {
@@ -24,14 +20,18 @@ RUNS = {
 }
 
 
+class Terminal(io.StringIO):
+    def isatty(self) -> bool:
+        return True
+
+
 def seconds(job: Job, folder: Path | None) -> float:
-    with contextlib.closing(open_agent(job, None, True)) as agent:
-        console = Console(file=io.StringIO(), force_terminal=True)
+    with (
+        contextlib.closing(open_agent(job, None, True)) as agent,
+        contextlib.redirect_stdout(Terminal()),
+    ):
         start = time.perf_counter()
-        if folder is None:
-            agent.learn()
-        else:
-            train_with_progress(Run(job, agent, folder, Stop()), agent, console)
+        agent.learn(out=folder)
         return time.perf_counter() - start
 
 

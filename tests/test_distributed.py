@@ -21,12 +21,15 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from oracle import NoiseEnv, ReferenceLearner, flat_weights, relative_error
 from ranks import LOOPBACK, Pair, free_port
 from scripted import counting_envs
+from test_learn_out import keep_on_rank
+from test_numbers import numbers_of_rank
+from test_steering import disagree, steer_one_rank
 from torch import nn
 
 import pyacrl
 from pyacrl import cli, native
+from pyacrl.records.logs import read_curve
 from pyacrl.rollout.batch import Batch
-from pyacrl.runs.logs import read_curve
 from pyacrl.training import ranks
 
 SMALL = {"num_envs": 4, "n_steps": 16, "hidden": (8,), "threads": 1}
@@ -464,12 +467,12 @@ def test_a_group_of_one_on_the_device_s_own_back_end_equals_no_group(device, mon
 def run_command(rank, arguments, is_signalled=False):
     learn = pyacrl.A2C.learn
 
-    def learn_until_signalled(agent, callback):
+    def learn_until_signalled(agent, **options):
         def send(metrics):
             if metrics.steps == 128:
                 signal.raise_signal(signal.SIGTERM)
 
-        return learn(agent, callback=[send, callback])
+        return learn(agent, callback=send, **options)
 
     with mock.patch.object(pyacrl.A2C, "learn", learn_until_signalled if is_signalled else learn):
         return cli.main(["train", *map(str, arguments)])
@@ -486,6 +489,22 @@ def test_a_run_stopped_on_rank_1_is_resumed_bit_for_bit(pair, tmp_path):
     assert torch.equal(state_of(pyacrl.load(broken)), state_of(pyacrl.load(whole)))
     assert read_curve(broken, "value_loss") == read_curve(whole, "value_loss")
     assert [steps for steps, _ in read_curve(whole, "entropy")] == [64, 128, 192, 256, 320]
+
+
+def test_what_one_rank_steers_holds_for_all(pair, device):
+    ours, theirs = pair(steer_one_rank, device)
+    assert ours == theirs and len(set(ours[1])) > 1 and ours[2:] == (0.1, 4, 128)
+    assert all("learning_rate was configured as" in str(x) for x in pair.outcomes(disagree))
+
+
+def test_infos_and_logged_numbers_are_those_of_all_ranks(pair):
+    (info, logged), theirs = pair(numbers_of_rank)
+    assert (info, logged) == theirs and (info["k"], info["late"], logged["rank"]) == (11.5, 0, 0.5)
+
+
+def test_the_library_keeps_one_folder_and_every_rank_sees_the_scores(pair, tmp_path):
+    ours, theirs = pair(keep_on_rank, tmp_path / "a")
+    assert ours == theirs == read_curve(tmp_path / "a", "eval/return") and len(ours) == 2
 
 
 def test_seeds_are_refused_under_torchrun(monkeypatch, capsys):

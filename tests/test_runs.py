@@ -24,8 +24,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import pyacrl
 from pyacrl import machine
 from pyacrl.checkpoint import container
-from pyacrl.runs import curves, statistics, stopping, training
-from pyacrl.runs.logs import Log
+from pyacrl.records import stopping
+from pyacrl.records.logs import Log
+from pyacrl.runs import curves, statistics
+from pyacrl.training import keeping
 from pyacrl.training.trainer import Trainer
 
 SMALL = "--n-steps 16 --num-envs 2 --hidden 8 --eval-episodes 3 --threads 1 --algo a2c"
@@ -52,7 +54,7 @@ def after_row(monkeypatch, steps, act):
 
     def write_and_act(log, metrics):
         write(log, metrics)
-        if metrics.steps == steps:
+        if metrics["steps"] == steps:
             monkeypatch.setattr(Log, "write", write)
             act()
 
@@ -60,7 +62,7 @@ def after_row(monkeypatch, steps, act):
 
 
 def test_a_run_folder_holds_what_training_in_python_gives(run, monkeypatch):
-    monkeypatch.setattr(training, "_SAVE_SHARE", math.inf)
+    monkeypatch.setattr(keeping, "_SAVE_SHARE", math.inf)
     assert run(f"{TRAIN} --out a --tensorboard")[0] == 0
     loaded, seen = pyacrl.load("a"), []
     agent = pyacrl.A2C("CartPole-v1", **vars(loaded.config)).learn(callback=seen.append)

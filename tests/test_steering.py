@@ -9,7 +9,6 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from oracle import NoiseEnv, ReferenceLearner, flat_weights, relative_error
-from ranks import Pair
 from sameness import weights
 from test_engines import learn_and_recall_batches
 from test_native_network import CLIP, ENVS, RATE, STEPS, Rig
@@ -222,6 +221,16 @@ def test_a_refused_change_is_named_and_changes_nothing(changes, error, said):
     assert agent.config is before and agent.configure(n_steps=16).config == before
 
 
+def test_a_rate_below_the_floor_takes_the_floor_along(tmp_path):
+    agent = pyacrl.A2C("CartPole-v1", learning_rate=0.02, min_learning_rate=0.001)
+    agent.save(tmp_path / "a")
+    for each in (
+        agent.configure(learning_rate=2e-5),
+        pyacrl.load(tmp_path / "a", learning_rate=2e-5),
+    ):
+        assert each.config.min_learning_rate == pytest.approx(1e-6)
+
+
 def test_only_ppo_adapts_and_no_change_runs_a_schedule_past_zero():
     with pytest.raises(ValueError, match="only PPO"):
         pyacrl.TRPO("CartPole-v1", **ADAPTIVE)
@@ -354,13 +363,3 @@ def steer_one_rank(rank, device):
 
 def disagree(rank):
     pyacrl.A2C("CartPole-v1", **SMALL).configure(learning_rate=0.1 + rank / 10).learn(64)
-
-
-def test_what_one_rank_steers_holds_for_all(device, tmp_path):
-    pair = Pair(tmp_path / "meeting")
-    try:
-        ours, theirs = pair(steer_one_rank, device)
-        assert ours == theirs and len(set(ours[1])) > 1 and ours[2:] == (0.1, 4, 128)
-        assert all("learning_rate was configured as" in str(x) for x in pair.outcomes(disagree))
-    finally:
-        pair.close()

@@ -1,9 +1,10 @@
 """A tree of JSON values and arrays as one safetensors file, with a version and a checksum."""
 
+import contextlib
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors.torch
@@ -46,17 +47,9 @@ def encode(tree: Tree) -> bytes:
 def read(path: PathLike) -> Tree:
     """Arrays come back as tensors on the CPU."""
     with Path(path).open("rb") as file:
-        try:  # the header alone tells a file that is something else, however large
-            length = int.from_bytes(start := file.read(8), "little")
-            header = file.read(length) if length <= _LONGEST_HEADER else b""
-            metadata = json.loads(header)["__metadata__"]
-            description, checksum = metadata["pyacrl"], str(metadata["sha256"])
-        except (ValueError, LookupError, TypeError, RecursionError):
-            raise ValueError(
-                f"{path} is not a pyacrl checkpoint, or it is cut or corrupt"
-            ) from None
-        data = start + header + file.read()
-    if hashlib.sha256(_swap_checksum(data, checksum, _BLANK)).hexdigest() != checksum:
+        start, description, digest = _read_header(file, path)
+        data = start + file.read()
+    if hashlib.sha256(_swap_checksum(data, digest, _BLANK)).hexdigest() != digest:
         raise ValueError(f"{path} is cut or corrupt: its checksum does not match")
     if (found := json.loads(description)["format"]) > FORMAT:
         raise ValueError(
@@ -70,6 +63,26 @@ def read(path: PathLike) -> Tree:
 
     tree: Tree = json.loads(description, object_hook=attach)
     return tree
+
+
+def checksum(path: Path) -> str | None:
+    """As the file states it, which tells it from any other. None if it is no checkpoint."""
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file():  # a pipe can be read only once
+            with path.open("rb") as file:
+                return _read_header(file, path)[2]
+    return None
+
+
+def _read_header(file: BinaryIO, path: PathLike) -> tuple[bytes, str, str]:
+    """It alone tells a file that is something else, however large."""
+    try:
+        length = int.from_bytes(start := file.read(8), "little")
+        header = file.read(length) if length <= _LONGEST_HEADER else b""
+        metadata = json.loads(header)["__metadata__"]
+        return start + header, metadata["pyacrl"], str(metadata["sha256"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise ValueError(f"{path} is not a pyacrl checkpoint, or it is cut or corrupt") from None
 
 
 def _swap_checksum(data: bytes, old: str, new: str) -> bytes:

@@ -12,7 +12,9 @@ def main(arguments: Sequence[str]) -> None:
     parser = Parser("pyacrl plot", description="Draw learning curves, with a band over seeds.")
     parser.add_argument("runs", type=Path, nargs="+", help="run folders, or folders of them")
     parser.add_argument("--out", type=Path, default="curves.png", help="default: %(default)s")
-    parser.add_argument("--metric", default="episode_return", help="a column of metrics.csv")
+    parser.add_argument(
+        "--metric", default="episode_return", help="a column of metrics.csv, or an info key"
+    )
     options = parser.parse_args(arguments)
     path = output_path(options.out, (".png", ".svg", ".pdf"))
     from pyacrl.runs import curves

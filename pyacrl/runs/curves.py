@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyacrl import extras
+from pyacrl import checks, extras
+from pyacrl.records.folder import CONFIG, METRICS, read_starts
+from pyacrl.records.logs import read_curve, read_names
 from pyacrl.runs import statistics
-from pyacrl.runs.folder import CONFIG, METRICS
 from pyacrl.runs.job import Job, read_values
-from pyacrl.runs.logs import read_curve
 
 _WITHOUT_EFFECT = ("seed", "threads", "verbose")  # on what a run learns
 _DASHES = ("-", "--", ":", "-.")  # one for each round of the ten colours
@@ -27,6 +27,7 @@ class Group(NamedTuple):
 def find_groups(folders: Sequence[Path], metric: str) -> list[Group]:
     """Of the runs in or under `folders`. A seed that was run twice counts once."""
     groups: dict[str, Group] = {}
+    known: dict[str, None] = {}
     for folder in folders:
         runs = sorted(
             path.parent for path in folder.rglob(METRICS) if path.with_name(CONFIG).exists()
@@ -34,17 +35,29 @@ def find_groups(folders: Sequence[Path], metric: str) -> list[Group]:
         if not runs:
             raise FileNotFoundError(f"there is no run in {folder}")
         for run in runs:
-            job = Job.from_values(read_values(run / CONFIG))
-            values = {"env": job.env, "algo": job.algo} | dataclasses.asdict(job.settings)
+            job = Job.from_values(read_values(run / CONFIG) | {"preset": False})
+            first = next(iter(read_starts(run)), {})
+            values: dict[str, Any] = {"env": job.env or str(first.get("env")), "algo": job.algo}
+            values |= {"code": "+".join(first.get("code", ())) or None}
+            values |= {"forked_from": first.get("forked_from")} | dataclasses.asdict(job.settings)
             settings = {k: v for k, v in values.items() if k not in _WITHOUT_EFFECT}
-            if curve := read_curve(run, metric):
+            known |= dict.fromkeys(names := read_names(run))
+            column = next((x for x in _columns_for(metric) if x in names), None)
+            if column is not None and (curve := read_curve(run, column)):
                 home = run.parent if run.name == f"seed-{values['seed']}" else run
                 curves = groups.setdefault(repr(settings), Group(settings, {}, home)).curves
                 if len(curve) > len(curves.get(values["seed"], ())):
                     curves[values["seed"]] = np.array(curve)
+    if known and known.keys().isdisjoint(_columns_for(metric)):
+        checks.choice("metric", metric, known)
     if not groups:
         raise ValueError(f"none of these runs has logged a value of {metric}")
     return list(groups.values())
+
+
+def _columns_for(metric: str) -> list[str]:
+    """Not every run need have one of them: an env's numbers come with the episodes that do."""
+    return [metric, f"info/{metric}", f"logged/{metric}"]
 
 
 def draw(groups: Sequence[Group], metric: str) -> Any:
@@ -67,7 +80,8 @@ def draw(groups: Sequence[Group], metric: str) -> Any:
         axes.set_title(env, loc="left", parse_math=False)
         if axes.collections:
             axes.set_title("mean and its 95% interval", loc="right", size="small", color="grey")
-        axes.set(xlabel="env steps", ylabel=metric.replace("_", " "), xlim=(0, None))
+        axes.set(xlabel="env steps", xlim=(0, None))
+        axes.set_ylabel(metric.replace("_", " "), parse_math=False)
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)

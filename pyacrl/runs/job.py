@@ -1,7 +1,6 @@
 """What `pyacrl train` is asked to do, and that as TOML."""
 
 import dataclasses
-import json
 import tomllib
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +9,7 @@ from pyacrl import checks
 from pyacrl.config import CONFIGS, Config
 from pyacrl.files import write_atomically
 from pyacrl.presets import find_preset
+from pyacrl.records.config_file import as_toml
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,6 +19,8 @@ class Job:
     settings: Config
     preset: bool = True
     eval_episodes: int = 100
+    eval_every: int | None = None
+    eval_env: str | None = None
     seeds: int = 1
     log_every: int | None = None
     tensorboard: bool = False
@@ -27,6 +29,10 @@ class Job:
         checks.flag("tensorboard", self.tensorboard)
         checks.integer("--eval-episodes", self.eval_episodes, low=0)
         checks.integer("--seeds", self.seeds)
+        if self.eval_every is not None:
+            checks.integer("--eval-every", self.eval_every, high=2**63)
+        if not isinstance(self.eval_env, str | None):
+            raise TypeError(f"eval_env must be an id in quotes, not {self.eval_env!r}")
         if self.log_every is not None:
             checks.integer("--log-every", self.log_every, high=2**63)
 
@@ -56,6 +62,11 @@ class Job:
     def values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _OPTIONS} | dataclasses.asdict(self.settings)
 
+    def run_options(self) -> dict[str, Any]:
+        """As keywords of `learn`."""
+        names = "eval_episodes", "eval_every", "eval_env", "log_every", "tensorboard"
+        return {name: getattr(self, name) for name in names}
+
     def with_settings(self, **changes: Any) -> Self:
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))
 
@@ -63,19 +74,10 @@ class Job:
         write_atomically(path, self.toml())
 
     def toml(self) -> bytes:
-        return "".join(f"{k} = {_as_toml(v)}\n" for k, v in self.values().items()).encode()
+        return as_toml(self.values())
 
 
 _OPTIONS = [field.name for field in dataclasses.fields(Job) if field.name != "settings"]
-
-
-def _as_toml(value: Any) -> str:
-    """For single values JSON's spelling is TOML's too, except that TOML has no null."""
-    if isinstance(value, dict):
-        return f"{{{', '.join(f'{_as_toml(str(k))} = {_as_toml(v)}' for k, v in value.items())}}}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_as_toml, value))}]"
-    return json.dumps("None" if value is None else value, ensure_ascii=False)
 
 
 def _with_nulls(value: Any) -> Any:

@@ -31,11 +31,13 @@ from pyacrl.training import assembly, assignments, fusion, placement, saving, st
 from pyacrl.training.evaluation import Evaluation, Evaluator
 from pyacrl.training.fusion import FusedUpdate
 from pyacrl.training.inference import Player
+from pyacrl.training.keeping import Origin
 from pyacrl.training.learner import no_preparation
-from pyacrl.training.loop import Callbacks, Loop
+from pyacrl.training.loop import Callbacks, Loop, step_count
 from pyacrl.training.metrics import Metrics, Progress
 from pyacrl.training.optimizer import Loss, Optimizer
 from pyacrl.training.ranks import Ranks, job_size, join
+from pyacrl.training.run import Run, RunOptions, find_place
 from pyacrl.training.trainer import Trainer
 from pyacrl.versions import versions
 
@@ -67,6 +69,8 @@ class Agent(Generic[ConfigType]):
         self.env_source, self.ranks = env, self._join(settings.get("distributed", True))
         self._progress, self._learning = Progress(), threading.Lock()
         self._loop: Loop | None = None  # while it learns
+        self._origin, self._is_seed_drawn = Origin(), settings.get("seed") is None
+        self._steps_ahead = 0  # of a resumed run, over those that its `learn` calls have asked for
         me = weakref.proxy(self)  # so that dropping an agent frees its memory at once
         with contextlib.ExitStack() as undo:
             with self.ranks.together("make an agent"):
@@ -146,10 +150,7 @@ class Agent(Generic[ConfigType]):
             statistics.remember(policy, {})
         agent = cls(arguments.pop("env"), **arguments)
         try:
-            agent.load_state_dict(saved.tree)
-            agent._progress.restart(steering.restarted(saved.config, changes, False))
-            for name in steering.differences(saved.config, agent.config):
-                agent._progress.given.pop(name, None)
+            agent._go_on_from(saved, changes)
         except BaseException as error:
             error.add_note(f"while loading {saved.path}")
             agent.close()
@@ -267,30 +268,64 @@ class Agent(Generic[ConfigType]):
 
     # What users call.
 
-    def learn(self, steps: int | None = None, callback: Callbacks = None) -> Self:
+    def learn(
+        self,
+        steps: int | None = None,
+        callback: Callbacks = None,
+        *,
+        out: PathLike | None = None,
+        resume: bool = False,
+        eval_every: int | None = None,
+        eval_env: EnvLike | None = None,
+        eval_episodes: int | None = None,
+        log_every: int | None = None,
+        tensorboard: bool = False,
+        progress: bool | None = None,
+    ) -> Self:
         """Trains for `steps` more env steps, rounded up to whole rollouts, or up to `total_steps`.
 
-        `callback`, or each of a list, gets every iteration's metrics. False from one stops the run.
+        Args:
+            callback: It, or each of a list, gets every iteration's metrics. False stops the run.
+            out: A folder for the run's settings, metrics and checkpoints.
+            resume: If `out` holds a run, go on with it. `steps` then counts those that it has.
+            eval_every: Env steps between two scores, which also choose the best checkpoint.
+            eval_env: The env to score on; by default, copies of the training env.
+            eval_episodes: Of each score; 100 by default. Given alone, it asks for a final score.
+            log_every: Env steps between rows of metrics; by default, 100 to 1,000 rows a run.
+            tensorboard: Write the metrics for TensorBoard too.
+            progress: Show a progress bar; by default, with `out`.
         """
-        loop = Loop(self.config, self._progress, steps, callback)
-        if not self._learning.acquire(blocking=False):
+        if self._learning.locked():
             raise RuntimeError("this agent is already learning")
-        try:
-            if self.trainer.batch.is_closed:
-                raise RuntimeError("the agent's envs are closed")
-            with contextlib.ExitStack() as undo:
-                with self.trainer.turn:
-                    self.trainer.learner.refresh()
-                    torch_modes.learn(
-                        undo, self.device, self.config.precision, self._torch_threads()
-                    )
-                    self._loop = loop
-                self.trainer.run(loop)
-        finally:
-            self._loop = None
-            self._learning.release()
-            self._remember_statistics()
+        named = resume, eval_every, eval_env, eval_episodes, log_every, tensorboard, progress
+        if out is None and all(each is None or each is False for each in named):
+            self._steps_ahead = 0
+            self._train(self._new_loop(steps, callback))
+            return self
+        options, place = RunOptions(out, *named), None
+        steps = None if steps is None else step_count(steps)
+        reached = self.num_timesteps - (self._steps_ahead if resume else 0)
+        if out is not None:
+            folder, is_new, must_load = find_place(options, self._origin, self.ranks)
+            place = folder, is_new
+            if must_load:
+                self._resume(saving.Checkpoint(folder, self.ranks.size > 1))
+            if is_new:
+                self._progress.given, reached = {}, self.num_timesteps
+        self._steps_ahead = 0
+        if steps is not None and reached != self.num_timesteps:  # a script that is run again
+            rollout, left = (
+                self.config.n_steps * self.config.num_envs,
+                reached + steps - self.num_timesteps,
+            )
+            self._steps_ahead, steps = max(-left, 0) // rollout * rollout, max(left, 0)
+        loop = self._new_loop(steps, callback)
+        Run(self, options, self._progress).go(loop, self._train, self._origin, place)
         return self
+
+    def log(self, name: str, value: Any) -> None:
+        """Reports a number of your own, from a loss or a callback, as `metrics.logged[name]`."""
+        self.trainer.current.learner.logbook.add(name, value)
 
     def configure(self, **changes: Any) -> Self:
         """Changes settings from the next update on, between `learn` calls or in a callback.
@@ -306,7 +341,7 @@ class Agent(Generic[ConfigType]):
                 self._loop.follow(new)
             for name in steering.differences(old, new):
                 progress.given.setdefault(name, getattr(old, name))
-            progress.restart(steering.restarted(old, changes, True))
+            progress.restart(steering.restarted(old, changes, not self._steps_ahead))
             self._config = new
             self.trainer.new_settings |= {k: getattr(new, k) for k in changes.keys() - {"verbose"}}
             self.trainer.learner.refresh()
@@ -361,7 +396,7 @@ class Agent(Generic[ConfigType]):
             state = {
                 "versions": versions(),
                 "algorithm": self.name,
-                "subclass": None if self.__module__.startswith("pyacrl.") else type(self).__name__,
+                "subclass": self._subclass(),
                 "replaced": fusion.replaced(self),
                 "settings": dataclasses.asdict(self.config),
                 **saving.describe_env(self.trainer.batch, self.env_source),
@@ -384,6 +419,8 @@ class Agent(Generic[ConfigType]):
             state
         )
         self.trainer.load_state_dict(state, is_same_run, is_same_task)
+        if state["progress"]["steps"] < self.num_timesteps:  # its folder would lose the later ones
+            self._origin.checksum = None
         self._progress.load_state_dict(state["progress"])
         if is_same_run:
             self._predict_random.bit_generator.state = state["random"]["predict"]
@@ -402,6 +439,69 @@ class Agent(Generic[ConfigType]):
     def close(self) -> None:
         """Closes the envs, if the agent made them."""
         self.trainer.close()
+
+    def own_code(self) -> list[str]:
+        """The names of the user's own classes in it, which its settings do not describe."""
+        own = {"own": self.policy, "own encoder": getattr(self.policy, "encoder", None)}
+        module = own.get(self._kind_of_network())
+        return [x for x in (self._subclass(), module is not None and type(module).__name__) if x]
+
+    def _subclass(self) -> str | None:
+        return None if self.__module__.startswith("pyacrl.") else type(self).__name__
+
+    def _new_loop(self, steps: int | None, callback: Callbacks) -> Loop:
+        if self.trainer.batch.is_closed:
+            raise RuntimeError("the agent's envs are closed")
+        return Loop(self.config, self._progress, steps, callback, self.trainer.learner.logbook)
+
+    def _train(self, loop: Loop) -> None:
+        if not self._learning.acquire(blocking=False):
+            raise RuntimeError("this agent is already learning")
+        try:
+            with contextlib.ExitStack() as undo:
+                with self.trainer.turn:
+                    self.trainer.learner.refresh()
+                    torch_modes.learn(
+                        undo, self.device, self.config.precision, self._torch_threads()
+                    )
+                    self._loop = loop
+                loop.start_clock()
+                self.trainer.run(loop)
+        finally:
+            self._loop = None
+            self._learning.release()
+            self._remember_statistics()
+
+    def _resume(self, saved: saving.Checkpoint) -> None:
+        """Takes up a run's checkpoint, as `load` would with the settings in which this differs."""
+        if saved.algorithm != self.name:
+            raise TypeError(
+                f"{saved.path} holds {saved.algorithm.upper()}, not {self.name.upper()}"
+            )
+        before, seed = self._config, (saved.config if self._is_seed_drawn else self._config).seed
+        try:
+            own = dataclasses.replace(before, seed=seed)
+            self._config = steering.resumed(
+                own, saved.config, saved.tree["progress"].get("given", {})
+            )
+            seeds = assembly.Seeds.of(seed)
+            self.trainer.collector.reseed(
+                seeds.envs + self.ranks.rank * self.trainer.batch.num_envs
+            )
+            changes = steering.differences(saved.config, self._config)
+            self._go_on_from(saved, {name: getattr(self._config, name) for name in changes})
+        except BaseException as error:
+            self._config = before
+            error.add_note(f"while resuming from {saved.path}")
+            raise
+        self._evaluation_seed, self.trainer.new_settings = seeds.evaluation, {}
+
+    def _go_on_from(self, saved: saving.Checkpoint, changes: dict[str, Any]) -> None:
+        self.load_state_dict(saved.tree)
+        self._origin.note(saved.path, saved.checksum)
+        self._progress.restart(steering.restarted(saved.config, changes, False))
+        for name in steering.differences(saved.config, self.config):
+            self._progress.given.pop(name, None)
 
     def _prepared(self) -> contextlib.AbstractContextManager[Any]:
         """For using the network, which may have been changed."""

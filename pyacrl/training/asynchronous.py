@@ -19,6 +19,7 @@ from pyacrl.config import A3CConfig
 from pyacrl.envs.batch import EnvBatch
 from pyacrl.networks.network import Network
 from pyacrl.networks.watch import copy_hooks
+from pyacrl.training import logbook
 from pyacrl.training.learner import Learner
 from pyacrl.training.loop import Loop
 from pyacrl.training.metrics import Iteration
@@ -105,6 +106,13 @@ class AsyncTrainer(Trainer):
             learner = Learner(own.algorithm, config, network, buffer, batch.has_gaps, *quiet)
             self.workers.append(Trainer(config, batch, learner, seed, self._ranks))
 
+    def _with_logged(self, iteration: Iteration) -> Iteration:
+        """What was logged by other threads than the workers'."""
+        sums = self.learner.logbook.take()
+        return (
+            iteration._replace(logged=logbook.added(iteration.logged, sums)) if sums else iteration
+        )
+
     def _marks(self) -> tuple[int, str]:
         """Changes when the workers have something to take up."""
         with self.turn:
@@ -112,16 +120,17 @@ class AsyncTrainer(Trainer):
         return self.learner.version, repr(self.batch.edits())
 
     def _run_workers(self, loop: Loop) -> bool:
-        """True if it ends short of the goal for a change in the module or the envs."""
+        """True if it ends short of the goal for a rest, or a change in the module or the envs."""
         config, marks = self._config, self._marks()
         starts = itertools.count(loop.progress.steps, config.n_steps * config.num_envs)
-        tickets = itertools.takewhile(lambda start: start < loop.goal, starts)  # which may move
+        rest = loop.next_rest
+        tickets = itertools.takewhile(lambda start: start < rest and start < loop.goal, starts)
         threads, goes_on = _Threads(self.workers, tickets, self._thread), True
         try:
             threads.start()
             for iteration in threads.reports():
                 with self.turn:
-                    loop.count(iteration)
+                    loop.count(self._with_logged(iteration))
                 if not (goes_on := loop.announce()) or (loop.callbacks and self._marks() != marks):
                     break
             if not threads.errors:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor, nn
 
-from pyacrl import losses
+from pyacrl import losses, native
 from pyacrl.arrays import copy_arrays, to_tensor
 from pyacrl.config import Config, EpisodicConfig
 from pyacrl.networks.fused import Unfusable, parts_of, require_plain_gradients
@@ -18,6 +18,7 @@ from pyacrl.rollout.sequences import is_padded, sequence_minibatches
 from pyacrl.training import fusion, steering
 from pyacrl.training.graphs import Graphs, Say
 from pyacrl.training.joint import JointMinibatch
+from pyacrl.training.logbook import Logbook
 from pyacrl.training.optimizer import Optimizer
 from pyacrl.training.placement import prefers_torch_on_card
 from pyacrl.training.ranks import Group, Ranks
@@ -72,6 +73,8 @@ class Learner:
         self._has_gaps, self._is_uneven = has_gaps, has_gaps or is_padded(buffer)
         self.joint = JointMinibatch(ranks, self._is_uneven) if isinstance(ranks, Group) else None
         self._normalizes, self._is_steered = bool(buffer.normalizer.arrays), _is_steered(config)
+        self.logbook = Logbook()
+        self._stopped = buffer.report[native.cpu().REPORT.index("stopped")]  # a view on a card
         self._definition: list[Any] = []
         self.version = 0  # counts the changes that `refresh` has found
         if not any(parameter.requires_grad for parameter in network.policy.parameters()):
@@ -215,7 +218,12 @@ class Learner:
     def _update_by_autograd(self) -> None:
         self.buffer.rewind()
         self.network.policy.train()
-        self.algorithm.update()
+        if self.buffer.place.is_gpu:
+            self.logbook.stopped = self._stopped
+        try:
+            self.algorithm.update()
+        finally:
+            self.logbook.stopped = None
 
     def _update_jointly(self, joint: JointMinibatch, is_idle: bool) -> None:
         joint.begin(is_idle)

@@ -7,6 +7,7 @@ from typing import Any
 
 from pyacrl import checks
 from pyacrl.config import Config
+from pyacrl.training.logbook import Logbook, means
 from pyacrl.training.metrics import Iteration, Metrics, Progress
 
 Callback = Callable[[Metrics], object]
@@ -15,7 +16,12 @@ Callbacks = Callback | Sequence[Callback] | None
 
 class Loop:
     def __init__(
-        self, config: Config, progress: Progress, steps: float | None, callback: Callbacks
+        self,
+        config: Config,
+        progress: Progress,
+        steps: float | None,
+        callback: Callbacks,
+        log: Logbook,
     ) -> None:
         self.progress, self._first_step, self._steps = progress, progress.steps, steps
         self.follow(config)
@@ -24,6 +30,11 @@ class Loop:
         if not all(map(callable, self.callbacks)):
             raise TypeError(f"callback must be a function of the metrics, not {callback!r}")
         self.is_speaker = True  # of the ranks
+        self.next_rest: float = math.inf  # a step at which a callback needs the weights at rest
+        self._log = log
+        self.start_clock()
+
+    def start_clock(self) -> None:
         self._start = self._now = self._last_shown = time.perf_counter()
 
     def follow(self, config: Config) -> None:
@@ -40,12 +51,19 @@ class Loop:
         """Shows the latest metrics to the user. False if a callback asks to stop."""
         metrics = self.progress.metrics
         assert metrics is not None
-        is_shown = self._is_verbose and self.is_speaker
-        if is_shown and (self._now - self._last_shown > 1 or metrics.steps >= self.goal):
-            print(metrics, flush=True)
-            self._last_shown = self._now
-        verdicts = [callback(metrics) for callback in self.callbacks]
-        return not any(map(_is_false, verdicts))
+        goes_on, log = True, self._log
+        for callback in self.callbacks:
+            verdict = callback(metrics)
+            if verdict is not None and verdict is not True and _is_false(verdict):
+                goes_on = False
+            if sums := log.take():  # so that the next callback sees them
+                metrics.logged = {**metrics.logged, **means(sums)}
+        if self._is_verbose and self.is_speaker:
+            is_due = self._now - self._last_shown > 1 or metrics.steps >= self.goal
+            if is_due or metrics.evaluation is not None:
+                print(metrics, flush=True)
+                self._last_shown = self._now
+        return goes_on
 
 
 def _is_false(verdict: Any) -> bool:
@@ -56,12 +74,15 @@ def _is_false(verdict: Any) -> bool:
     )
 
 
+def step_count(steps: float) -> int:
+    is_whole = isinstance(steps, float) and steps.is_integer()  # 1e6
+    return checks.integer("steps", int(steps) if is_whole else steps, 0, 2**63)
+
+
 def _goal(config: Config, done: int, steps: float | None) -> int:
     if steps is None:
         return config.total_steps
-    if isinstance(steps, float) and steps.is_integer():  # 1e6
-        steps = int(steps)
-    goal = done + checks.integer("steps", steps, 0, 2**63)
+    goal = done + step_count(steps)
     rollout = config.n_steps * config.num_envs
     last_start = done + (goal - done - 1) // rollout * rollout
     if config.ends_at_zero() and goal > done and last_start >= config.total_steps:

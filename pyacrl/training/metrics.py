@@ -2,19 +2,35 @@
 
 import math
 from collections import deque
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from pyacrl import checks
+from pyacrl.records.display import figures
+from pyacrl.training.logbook import Sums, means
 
 _EPISODE_WINDOW = 100
 
 
-class Metrics(NamedTuple):
-    """Losses are means over the update's minibatches. NaN means that there is nothing to report."""
+class Score(Protocol):
+    """An `Evaluation`."""
 
+    @property
+    def mean(self) -> float: ...
+    @property
+    def std(self) -> float: ...
+    @property
+    def returns(self) -> np.ndarray[Any, Any]: ...
+    @property
+    def lengths(self) -> np.ndarray[Any, Any]: ...
+    @property
+    def info(self) -> dict[str, float]: ...
+
+
+class _Figures(NamedTuple):
     steps: int
     episodes: int
     episode_return: (
@@ -32,14 +48,45 @@ class Metrics(NamedTuple):
     learning_rate: float
     steps_per_second: float  # since this learn() call began
 
+
+class Metrics(_Figures):
+    """Losses are means over the update's minibatches. NaN means that there is nothing to report.
+
+    It is a named tuple of numbers, with three attributes beside them.
+    """
+
+    info: Mapping[str, float] = MappingProxyType({})  # means of the latest episodes' last infos
+    logged: Mapping[str, float] = MappingProxyType({})  # means of what `log` was given
+    evaluation: Score | None = None  # if the policy was scored after this iteration
+
+    def scalars(self) -> dict[str, float]:
+        """Every number that there is to report, under the name of its column in the CSV."""
+        groups = {"": self._asdict(), "info/": self.info, "logged/": self.logged}
+        if (score := self.evaluation) is not None:
+            groups["eval/"] = {"return": score.mean, "length": float(score.lengths.mean())}
+            groups["eval/info/"] = score.info
+        named = ((head + k, x) for head, group in groups.items() for k, x in group.items())
+        return {name: value for name, value in named if not math.isnan(value)}
+
+    def brief(self) -> str:
+        words = [f"{self.steps:,} steps", f"return {self.episode_return:.1f}", *self._own(3)]
+        return ", ".join(words)
+
     def __str__(self) -> str:
-        return (
-            f"steps {self.steps:,}  return {self.episode_return:.1f}  "
-            f"length {self.episode_length:.1f}  policy loss {self.policy_loss:.3g}  "
-            f"value loss {self.value_loss:.3g}  entropy {self.entropy:.3g}  "
-            f"kl {self.approx_kl:.2g}  clipped {self.clip_fraction:.2f}  "
-            f"explained {self.explained_variance:.2f}  {self.steps_per_second:,.0f} steps/s"
+        return "  ".join(
+            [
+                f"steps {self.steps:,}  return {self.episode_return:.1f}  "
+                f"length {self.episode_length:.1f}  policy loss {self.policy_loss:.3g}  "
+                f"value loss {self.value_loss:.3g}  entropy {self.entropy:.3g}  "
+                f"kl {self.approx_kl:.2g}  clipped {self.clip_fraction:.2f}  "
+                f"explained {self.explained_variance:.2f}  {self.steps_per_second:,.0f} steps/s",
+                *([] if self.evaluation is None else [f"evaluation {self.evaluation.mean:.1f}"]),
+                *self._own(12),
+            ]
         )
+
+    def _own(self, most: int) -> list[str]:
+        return [*figures(self.logged), *figures(self.info)][:most]
 
 
 class Iteration(NamedTuple):
@@ -50,6 +97,28 @@ class Iteration(NamedTuple):
     is_adapted: bool  # the next update goes on from that rate
     report: dict[str, float]  # the native totals
     measured: dict[str, Any]  # metrics that the algorithm gives in place of the report's
+    infos: Sums
+    logged: Sums
+
+
+class Window:
+    """Means over the latest rollouts that hold 100 episodes. A row is a count and then sums."""
+
+    def __init__(self, rows: Iterable[Iterable[float]] = ()) -> None:
+        self.rows = deque(map(tuple, rows))
+
+    def add(self, *row: float) -> list[float]:
+        """Gives the new means."""
+        rows = self.rows
+        rows.append(row)
+        count = sum([each[0] for each in rows])
+        while count - rows[0][0] >= _EPISODE_WINDOW:
+            count -= rows.popleft()[0]
+        return self.means()
+
+    def means(self) -> list[float]:
+        count, *sums = map(sum, zip(*self.rows, strict=True))
+        return [each / count for each in sums]
 
 
 class Progress:
@@ -61,25 +130,30 @@ class Progress:
         self.schedule_starts: dict[str, int] = {}  # of settings that were given anew in mid-run
         self.adapted_rate: float | None = None
         self.given: dict[str, Any] = {}  # the values that `configure` has since replaced
-        self._window: deque[tuple[float, float, float]] = deque()  # episodes, returns, lengths
-        self._means = (math.nan, math.nan)
+        self.score: dict[str, Any] | None = None  # the latest on the way: steps, mean, and on what
+        self._window, self._means = Window(), [math.nan, math.nan]  # of returns and lengths
+        self._info_windows: dict[str, Window] = {}
+        self._info: dict[str, float] = {}
 
     def count(self, iteration: Iteration, speed: float) -> None:
-        steps, learning_rate, is_adapted, report, measured = iteration
+        steps, learning_rate, is_adapted, report, measured, infos, logged = iteration
         self.steps += steps
         if is_adapted:
             self.adapted_rate = learning_rate
-        if report["episodes"]:
-            self._add_episodes(
-                report["episodes"], report["episode_return"], report["episode_length"]
-            )
+        if ended := report["episodes"]:
+            self.episodes += int(ended)
+            sums = report["episode_return"], report["episode_length"]
+            self._means = self._window.add(ended, *sums)
+        if infos:
+            self._add_infos(infos)
         batches, samples = report["minibatches"] or math.nan, report["samples"] or math.nan
         spread = report["squared_returns"] - report["returns"] ** 2 / samples
         residual = report["squared_advantages"] - report["advantages"] ** 2 / samples
         metrics = Metrics(
             self.steps,
             self.episodes,
-            *self._means,
+            self._means[0],
+            self._means[1],
             report["policy_loss"] / batches,
             report["value_loss"] / batches,
             report["entropy"] / batches,
@@ -91,7 +165,9 @@ class Progress:
             learning_rate,
             speed,
         )
-        self.metrics = metrics._replace(**measured) if measured else metrics
+        metrics = metrics._replace(**measured) if measured else metrics
+        metrics.info, metrics.logged = self._info, means(logged) if logged else {}
+        self.metrics = metrics
 
     def restart(self, names: Collection[str]) -> None:
         """The schedules of these settings begin here."""
@@ -107,26 +183,32 @@ class Progress:
             "schedule_starts": self.schedule_starts,
             "adapted_rate": self.adapted_rate,
             "given": dict(self.given),
-            "window": np.array(self._window, np.float64).reshape(-1, 3),
+            "score": self.score,
+            "window": np.array(self._window.rows, np.float64).reshape(-1, 3),
             "means": np.array(self._means),
+            # As pairs, since an env's key may be any text.
+            "info": [[key, np.array(x.rows, np.float64)] for key, x in self._info_windows.items()],
             "metrics": latest and {k: v if math.isfinite(v) else None for k, v in latest.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps = checks.integer("the step count", state["steps"], 0, math.inf)
-        self.episodes, self._means = state["episodes"], tuple(state["means"].tolist())
+        self.episodes, self._means = state["episodes"], state["means"].tolist()
         self.schedule_starts = dict(state.get("schedule_starts", {}))
         self.adapted_rate, self.given = state.get("adapted_rate"), dict(state.get("given", {}))
-        self._window = deque(map(tuple, state["window"].tolist()))
+        self.score, self._window = state.get("score"), Window(state["window"].tolist())
+        self._info_windows = {key: Window(rows.tolist()) for key, rows in state.get("info", ())}
+        self._info = {key: window.means()[0] for key, window in self._info_windows.items()}
+        self.metrics = None
         if state["metrics"] is not None:
             known = {name: value for name, value in state["metrics"].items() if value is not None}
             self.metrics = Metrics(*(known.get(name, math.nan) for name in Metrics._fields))
+            self.metrics.info, self.metrics.logged = self._info, {}
 
-    def _add_episodes(self, count: float, returns: float, lengths: float) -> None:
-        self.episodes += int(count)
-        self._window.append((count, returns, lengths))
-        count, returns, lengths = map(sum, zip(*self._window, strict=True))
-        while count - self._window[0][0] >= _EPISODE_WINDOW:
-            oldest = self._window.popleft()
-            count, returns, lengths = count - oldest[0], returns - oldest[1], lengths - oldest[2]
-        self._means = returns / count, lengths / count
+    def _add_infos(self, infos: Sums) -> None:
+        """Each key has a window of its own, since some episodes may lack it."""
+        self._info = dict(self._info)  # earlier metrics keep theirs
+        for key, (total, count) in infos.items():
+            if key not in self._info_windows:
+                self._info_windows[key] = Window()
+            (self._info[key],) = self._info_windows[key].add(count, total)

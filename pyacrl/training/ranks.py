@@ -21,7 +21,7 @@ from pyacrl import machine
 
 T = TypeVar("T")
 
-_ROOM = 8  # numbers that a rank can bring to a meeting
+_ROOM = 12  # numbers that a rank can bring to a meeting
 _FAILED, _INTERRUPTED = "failed: ", "was interrupted"
 
 

@@ -78,11 +78,15 @@ class Checkpoint:
             advice = ": for an agent of each rank's own, pass distributed=False"
             ranks.require_same({"the checkpoint": os.fspath(path)}, advice)
             if ranks.rank == 0:
-                found = (file := checkpoint_at(path)), container.read(file)
+                found = (
+                    (file := checkpoint_at(path)),
+                    container.checksum(file),
+                    container.read(file),
+                )
             found = ranks.collect("sharing a checkpoint", found)[0]
         assert found is not None
         self.path: Path = found[0]
-        self.tree = tree = found[1]
+        self.checksum, self.tree = found[1], (tree := found[2])
         self.algorithm: str = tree["algorithm"]
         config = CONFIGS.get(self.algorithm)
         known = {field.name for field in dataclasses.fields(config)} if config else set()
@@ -98,7 +102,7 @@ class Checkpoint:
 
     def arguments(self, env: EnvLike | None, policy: nn.Module | None, changes: Tree) -> Tree:
         """For the constructor of an agent that this fits."""
-        changes = dict(changes)
+        changes = steering.with_bounds(self.config, changes)
         encoder = changes.pop("encoder", None)
         if policy is None and encoder is None and self.tree["network"] == "own encoder":
             raise TypeError(

@@ -1,6 +1,7 @@
 """Which settings can change in mid-run, and what a change does to their schedules."""
 
 import dataclasses
+import numbers
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -30,9 +31,22 @@ def differences(old: Config, new: Config) -> set[str]:
     return {name for name, value in vars(new).items() if value != getattr(old, name)}
 
 
+def with_bounds(old: Config, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A value that passes a floor or a ceiling takes it along, unless that is given too."""
+    moved = {}
+    for name in changes.keys() & {"learning_rate", "ent_coef"}:
+        if not isinstance(value := changes[name], numbers.Real):
+            continue  # the settings' own check will say so
+        if (floor := getattr(old, f"min_{name}", None)) and 0 <= float(value) < floor:
+            moved[f"min_{name}"] = float(value) * (floor / getattr(old, name))
+        if (ceiling := getattr(old, f"max_{name}", None)) is not None and float(value) > ceiling:
+            moved[f"max_{name}"] = float(value)
+    return moved | dict(changes)
+
+
 def changed(config: ConfigType, changes: Mapping[str, Any]) -> ConfigType:
     """The checked settings of an agent that is to go on as it is."""
-    new = config.from_settings(vars(config) | dict(changes))
+    new = config.from_settings(vars(config) | with_bounds(config, changes))
     for name in sorted(differences(config, new) - CHANGEABLE):
         advice = f"save the agent and call pyacrl.load(path, {name}=...)"
         advice = "make a new agent" if name in FIXED else advice
@@ -53,6 +67,18 @@ def restarted(old: Config, changes: Mapping[str, Any], repeats_count: bool) -> s
     scheduled = {name for name in fields if f"{name}_schedule" in fields}
     kinds = {name for name in scheduled if f"{name}_schedule" in new}
     return scheduled & given | kinds | {"warmup_steps"} & (given if repeats_count else new)
+
+
+def resumed(own: ConfigType, saved: Config, given: Mapping[str, Any]) -> ConfigType:
+    """For an agent made anew to go on with a run that began with the `given` values.
+
+    What the run has configured since then stands, unless the agent asks for something else.
+    """
+    kept = {name: getattr(saved, name) for name in given if getattr(own, name) == given[name]}
+    new = dataclasses.replace(own, **kept)
+    for name in sorted(differences(saved, new) & {*FIXED, "seed"}):
+        raise ValueError(f"the run has {name} {getattr(saved, name)!r}, not {getattr(new, name)!r}")
+    return new
 
 
 def agreed(ranks: Ranks, own: dict[str, Any]) -> dict[str, Any]:

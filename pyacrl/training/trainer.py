@@ -13,7 +13,7 @@ from pyacrl.config import Config, EpisodicConfig
 from pyacrl.envs.batch import EnvBatch
 from pyacrl.rollout.collector import Collector
 from pyacrl.rollout.episodes import EpisodeCollector
-from pyacrl.training import steering
+from pyacrl.training import logbook, steering
 from pyacrl.training.learner import Learner
 from pyacrl.training.loop import Loop
 from pyacrl.training.metrics import Iteration
@@ -102,10 +102,10 @@ class Trainer:
                         learner.iterate(batch.core, batch.observations, batch.finals)
                     else:
                         measured = learner.learn()
-                    report = self._report()
+                    report, infos, logged = self._report()
                     rate = learner.optimizer.learning_rate if set_rate is None else set_rate
                     steps *= self._ranks.size
-                    count(Iteration(steps, rate, set_rate is None, report, measured))
+                    count(Iteration(steps, rate, set_rate is None, report, measured, infos, logged))
         except Exception as error:
             error.add_note(f"while training on {batch.name}")
             raise
@@ -152,16 +152,21 @@ class Trainer:
     def close(self) -> None:
         self.batch.close()
 
-    def _report(self) -> dict[str, float]:
+    def _report(self) -> tuple[dict[str, float], logbook.Sums, logbook.Sums]:
         """On a GPU, this is where the host waits."""
         report = dict(zip(self._fields, self.learner.buffer.report.tolist(), strict=True))
         if report["fault"] != math.inf:
             self.learner.buffer.check()
         self.collector.end()
+        infos, logged = self.collector.ended_infos(), self.learner.logbook.take_all()
         if isinstance(ranks := self._ranks, Group):
-            table = ranks.meet("adding up episodes", *(report[name] for name in _ROLLOUT_SUMS))
-            report |= zip(_ROLLOUT_SUMS, map(sum, zip(*table, strict=True)), strict=True)
-        return report
+            own = bool(infos or logged), *(report[name] for name in _ROLLOUT_SUMS)
+            has_more, *sums = map(sum, zip(*ranks.meet("adding up episodes", *own), strict=True))
+            report |= zip(_ROLLOUT_SUMS, sums, strict=True)
+            if has_more:
+                table = ranks.collect("adding up infos", (infos, logged))
+                infos, logged = (logbook.added(*each) for each in zip(*table, strict=True))
+        return report, infos, logged
 
     def _reseed(self, random: np.random.Generator) -> None:
         self.collector.reseed(int(random.integers(2**30)) + self._ranks.rank * self.batch.num_envs)

@@ -1,0 +1,199 @@
+"""A `learn` call that scores on the way, shows its progress, or keeps a folder."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pyacrl import checks, extras
+from pyacrl.checkpoint.location import LATEST
+from pyacrl.envs.opening import EnvLike
+from pyacrl.files import PathLike
+from pyacrl.records import display, stopping
+from pyacrl.records.folder import CONFIG, require_resumable, require_unused, seed_runs
+from pyacrl.training.keeping import Keeper, Origin
+from pyacrl.training.loop import Loop
+from pyacrl.training.metrics import Metrics, Progress
+from pyacrl.training.ranks import Ranks
+from pyacrl.training.scoring import Scorer
+
+_EPISODES = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class RunOptions:
+    """The keywords of `learn`."""
+
+    out: PathLike | None = None
+    resume: bool = False
+    eval_every: int | None = None
+    eval_env: EnvLike | None = None
+    eval_episodes: int | None = None
+    log_every: int | None = None
+    tensorboard: bool = False
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("eval_every", 1), ("eval_episodes", 0), ("log_every", 1)):
+            if (value := getattr(self, name)) is not None:
+                value = int(value) if isinstance(value, float) and value.is_integer() else value
+                object.__setattr__(self, name, checks.integer(name, value, least, 2**63))
+        for name in ("resume", "tensorboard"):
+            object.__setattr__(self, name, checks.flag(name, getattr(self, name)))
+        for name in ("resume", "log_every", "tensorboard"):
+            if getattr(self, name) and self.out is None:
+                raise ValueError(f"{name} needs a run folder: pass out=")
+        if self.eval_episodes == 0 and (self.eval_every or self.eval_env is not None):
+            raise ValueError("eval_every and eval_env have no effect with eval_episodes=0")
+        if self.tensorboard:
+            extras.require("tensorboard", "tensorboard")
+
+    @property
+    def episodes(self) -> int:
+        if self.eval_episodes is not None:
+            return self.eval_episodes
+        return _EPISODES if self.eval_every or self.eval_env is not None else 0
+
+    @property
+    def is_shown(self) -> bool:
+        shown = self.out is not None if self.progress is None else self.progress
+        return checks.flag("progress", shown)
+
+
+def find_place(options: RunOptions, origin: Origin, ranks: Ranks) -> tuple[Path, bool, bool]:
+    """Rank 0's folder, whether its run is new, and whether the agent must first load that."""
+    assert options.out is not None
+    folder, found = Path(options.out), None
+    with ranks.together("find a run's folder"):
+        if ranks.rank == 0:
+            is_own = origin.is_latest_of(folder)
+            if (folder / CONFIG).exists() and (is_own or options.resume):
+                require_resumable(folder)
+                if seed_runs(folder):
+                    raise FileExistsError(f"{folder} holds several seeds: name the folder of one")
+                found = folder, False, not is_own and (folder / LATEST).exists()
+            else:
+                require_unused(folder, "pass resume=True")
+                found = folder, True, False
+        found = ranks.collect("sharing a run's folder", found)[0]
+    assert found is not None
+    return found
+
+
+class Run:
+    """`agent` is an `Agent`, which lends it the parts that it keeps to itself."""
+
+    def __init__(self, agent: Any, options: RunOptions, progress: Progress) -> None:
+        self._agent, self._options, self._ranks = agent, options, agent.ranks
+        self._scorer: Scorer | None = None
+        self._keeper: Keeper | None = None
+        if options.episodes:
+            parts = agent.evaluate, options.eval_env, options.episodes, progress, agent.ranks
+            self._scorer = Scorer(*parts)
+
+    def go(
+        self,
+        loop: Loop,
+        train: Callable[[Loop], None],
+        origin: Origin,
+        place: tuple[Path, bool] | None,
+    ) -> None:
+        """Up to the goal or a stop. However it ends, a folder gets the agent."""
+        agent, options, scorer, ranks = self._agent, self._options, self._scorer, self._ranks
+        with contextlib.ExitStack() as stack:
+            stop = stopping.Stop() if place is None else stack.enter_context(stopping.listening())
+            with ranks.together("start a run"):
+                ranks.require_same({"eval_every": options.eval_every})
+                if scorer and ranks.rank == 0:
+                    scorer.require_env(agent.trainer, options.eval_every is not None)
+                if place and ranks.rank == 0:
+                    self._keeper = Keeper(agent, origin, place[0].absolute(), self._as_config())
+                    stack.enter_context(self._keeper.opened(place[1], self._start()))
+            with contextlib.ExitStack() as shown:
+                show: Callable[[Metrics], None] = lambda _: None  # noqa: E731
+                if options.is_shown and ranks.rank == 0:
+                    show = shown.enter_context(display.showing(agent.num_timesteps, loop.goal))
+                self._add_callbacks(loop, show, stop)
+                self._train(loop, train, stop)
+                if agent.metrics is not None:
+                    show(agent.metrics)
+            if not stop.asked and ranks.rank == 0:
+                self._finish(stop)
+
+    def _add_callbacks(
+        self, loop: Loop, show: Callable[[Metrics], None], stop: stopping.Stop
+    ) -> None:
+        """The user's see the score, and the folder gets what they log."""
+        scorer, keeper, period = self._scorer, self._keeper, self._options.eval_every
+        test = scorer.test if scorer and period else None
+        if scorer and period:
+            loop.callbacks[:0] = [
+                scorer.watch(loop, period),
+                *([keeper.keep_if_best] if keeper else []),
+            ]
+        keep = keeper and keeper.watch(loop.goal, test)
+        show_if_due = display.now_and_then(show)
+
+        def watch(metrics: Metrics) -> bool:
+            if keep:
+                keep(metrics)
+            (show_if_due if metrics.evaluation is None else show)(metrics)
+            return not stop.asked
+
+        if self._options.out is not None or self._options.is_shown:
+            loop.callbacks.append(watch)
+
+    def _train(self, loop: Loop, train: Callable[[Loop], None], stop: stopping.Stop) -> None:
+        try:
+            with stop.interruptible():
+                train(loop)
+                heard = max(self._ranks.collect("comparing signals", stop.asked))
+                stop.asked = stop.asked or heard
+        except RuntimeError:
+            if not stop.asked:  # a scheduler's signal also ends the envs' processes
+                raise
+        finally:
+            if self._keeper:
+                self._keeper.save()
+
+    def _finish(self, stop: stopping.Stop) -> None:
+        scorer, keeper, metrics = self._scorer, self._keeper, self._agent.metrics
+        if keeper and metrics:
+            keeper.finish(metrics)
+        if scorer is None:
+            return
+        result = metrics.evaluation if metrics and scorer.has_scored else None
+        if result is None:
+            with stop.interruptible():
+                result = scorer.play()
+            if result is None:
+                return
+            if self._options.eval_every:
+                scorer.note(result)
+                if keeper and metrics:
+                    keeper.finish(metrics, has_new_score=True)
+            elif metrics:
+                metrics.evaluation = result
+        if keeper:
+            keeper.write_score(result)
+
+    def _as_config(self) -> dict[str, Any]:
+        """As `pyacrl train --config` reads them. An env that is code has no id, so its is empty."""
+        options, env = self._options, self._agent.env_source
+        return {
+            "env": env if isinstance(env, str) else "",
+            "algo": self._agent.name,
+            "preset": False,  # every setting is listed
+            "eval_episodes": options.episodes,
+            "eval_every": options.eval_every,
+            "eval_env": options.eval_env if isinstance(options.eval_env, str | None) else "",
+            "seeds": 1,
+            "log_every": options.log_every,
+            "tensorboard": options.tensorboard,
+        }
+
+    def _start(self) -> dict[str, Any]:
+        agent = self._agent
+        used = {"device": str(agent.device), "engine": agent.engine}
+        return used | {"env": agent.trainer.batch.name, "code": agent.own_code()}
