@@ -124,15 +124,18 @@ def collect(config: Config, state: State, key: Array) -> tuple[State, Array, Arr
     return state._replace(obs=last_obs, age=age), samples, dones.sum()
 
 
-def loss(config: Config, nets: tuple[Net, Net], batch: Array) -> Array:
-    actor, critic = nets
-    obs, (actions, old_log_probs, advantages, returns) = batch[:, :4], batch[:, 4:].T
+def clipped_loss(config: Config, logits: Array, values: Array, columns: Array) -> Array:
+    actions, old_log_probs, advantages, returns = columns.T
     advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-    ratio = jnp.exp(log_prob(forward(config, actor, obs), actions) - old_log_probs)
+    ratio = jnp.exp(log_prob(logits, actions) - old_log_probs)
     clipped = jnp.clip(ratio, 1 - config.clip_range, 1 + config.clip_range)
     surrogate = jnp.minimum(ratio * advantages, clipped * advantages).mean()
-    value_error = jnp.square(forward(config, critic, obs)[:, 0] - returns).mean()
-    return config.vf_coef * value_error - surrogate
+    return config.vf_coef * jnp.square(values - returns).mean() - surrogate
+
+
+def loss(config: Config, nets: tuple[Net, Net], batch: Array) -> Array:
+    logits, values = (forward(config, net, batch[:, :4]) for net in nets)
+    return clipped_loss(config, logits, values[:, 0], batch[:, 4:])
 
 
 def optimizer(config: Config) -> optax.GradientTransformation:
@@ -162,34 +165,42 @@ def iterate(config: Config, state: State) -> tuple[State, Array]:
     return state._replace(nets=nets, optimizer=moments), episodes
 
 
-def initial_state(config: Config, seed: int) -> State:
+def layer(rng: np.random.Generator, inputs: int, outputs: int, gain: Any) -> tuple[Array, Array]:
     """Drawn with NumPy, which leaves the device less to compile."""
+    orthogonal = np.linalg.qr(rng.standard_normal((max(inputs, outputs),) * 2))[0]
+    weight = (gain * orthogonal[:inputs, :outputs]).astype(np.float32)
+    return jax.device_put(weight), jax.device_put(np.zeros(outputs, np.float32))
+
+
+def first_observations(rng: np.random.Generator, config: Config) -> tuple[Array, Array]:
+    """And their ages."""
+    obs = rng.uniform(-START_RANGE, START_RANGE, (config.num_envs, 4)).astype(np.float32)
+    return jax.device_put((obs, np.zeros(config.num_envs, np.int32)))
+
+
+def initial_state(config: Config, seed: int) -> State:
     rng = np.random.default_rng(seed)
 
-    def layer(inputs: int, outputs: int, gain: float) -> tuple[Array, Array]:
-        orthogonal = np.linalg.qr(rng.standard_normal((max(inputs, outputs),) * 2))[0]
-        weight = (gain * orthogonal[:inputs, :outputs]).astype(np.float32)
-        return jax.device_put(weight), jax.device_put(np.zeros(outputs, np.float32))
-
     def net(outputs: int, gain: float) -> Net:
-        body = [layer(a, b, math.sqrt(2)) for a, b in pairwise((4, *config.hidden))]
-        return [*body, layer(config.hidden[-1], outputs, gain)]
+        body = [layer(rng, a, b, math.sqrt(2)) for a, b in pairwise((4, *config.hidden))]
+        return [*body, layer(rng, config.hidden[-1], outputs, gain)]
 
     nets = net(2, 0.01), net(1, 1.0)
-    obs = rng.uniform(-START_RANGE, START_RANGE, (config.num_envs, 4)).astype(np.float32)
-    obs, age = jax.device_put((obs, np.zeros(config.num_envs, np.int32)))
+    obs, age = first_observations(rng, config)
     return State(nets, jax.jit(optimizer(config).init)(nets), obs, age, jax.random.key(seed))
 
 
 class PPO:
     """Compiles when it is made, which several threads may do at once."""
 
+    initial_state, iterate = staticmethod(initial_state), staticmethod(iterate)
+
     def __init__(self, config: Config, seed: int = 0) -> None:
         self._steps = config.num_envs * config.n_steps
         if self._steps % config.batch_size:
             raise ValueError(f"batch_size {config.batch_size} does not divide {self._steps} steps")
-        self.state = initial_state(config, seed)
-        program = jax.jit(partial(iterate, config), donate_argnums=0)
+        self.state = self.initial_state(config, seed)
+        program = jax.jit(partial(self.iterate, config), donate_argnums=0)
         self._iterate = program.lower(self.state).compile()
 
     def train(self, rollouts: int) -> float:

@@ -113,6 +113,10 @@ def _describe(workload: Workload) -> str:
         parts.insert(0, f"{workload.agents} agents")
     if workload.batch_size:
         parts.append(f"{workload.n_epochs} epochs x batch {workload.batch_size}")
+    if workload.recurrent:
+        parts.append(
+            f"{workload.recurrent_layers} x {workload.recurrent} {workload.recurrent_size}"
+        )
     parts.append(f"{'-'.join(map(str, workload.hidden))} {workload.activation}")
     return ": " + ", ".join(parts)
 

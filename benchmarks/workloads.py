@@ -5,6 +5,7 @@ To add a suite, add an entry to SUITES and, if its work is new, a function under
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 GAMMA = 0.99
 GAE_LAMBDA = 0.95
@@ -27,6 +28,11 @@ class Workload:
     activation: str = "tanh"
     target: float | None = None
     agents: int = 1  # that each do that work
+    recurrent: str | None = (
+        None  # then actor and critic share all layers, and a rollout is a sequence
+    )
+    recurrent_size: int = 64
+    recurrent_layers: int = 1
 
     @property
     def steps(self) -> int:
@@ -40,10 +46,21 @@ class Workload:
         return {"n_steps": self.n_steps, "n_epochs": self.n_epochs, "batch_size": self.batch_size}
 
     @property
+    def memory(self) -> dict[str, Any]:
+        """The keywords that pyacrl and the recurrent peer in JAX spell alike."""
+        names = ("recurrent", "recurrent_size", "recurrent_layers") if self.recurrent else ()
+        return {name: getattr(self, name) for name in names}
+
+    @property
     def flops(self) -> int:
         """Actor and critic: a forward pass to collect, and three passes' worth in each epoch."""
         inputs, outputs = ENV_SIZES[self.env_id]
         weights = sum(a * b for n in (outputs, 1) for a, b in pairwise((inputs, *self.hidden, n)))
+        if self.recurrent:
+            size, gates = self.recurrent_size, {"lstm": 4, "gru": 3, "mingru": 2}[self.recurrent]
+            products = self.recurrent_layers * (1 + (self.recurrent != "mingru")) - 1
+            weights = gates * size * (inputs + products * size)
+            weights += sum(a * b for a, b in pairwise((size, *self.hidden, outputs + 1)))
         return 2 * weights * (1 + 3 * self.n_epochs) * self.steps
 
 
@@ -73,6 +90,22 @@ PPO = [
     Workload("lean", "Pendulum-v1", 4, 1024, 2, 256, activation="relu", target=4.2),
     Workload("big", "Acrobot-v1", 256, 64, 4, 4096, hidden=(256, 256), target=1.25),
 ]
+
+
+def remembering(name: str, cell: str, size: int, *shape: int, **others: Any) -> Workload:
+    """A memory, then one ReLU layer of the same size. `shape` is envs, steps, epochs, minibatch."""
+    layers = {"hidden": (size,), "activation": "relu", "recurrent": cell, "recurrent_size": size}
+    return Workload(name, "CartPole-v1", *shape, **layers, **others)
+
+
+MEMORY = [
+    remembering("gru", "gru", 128, 64, 128, 4, 2048, target=2),
+    remembering("lstm", "lstm", 64, 16, 32, 4, 256, target=3),
+    remembering("mingru", "mingru", 64, 256, 32, 4, 2048, recurrent_layers=2, target=2),
+    remembering("narrow-gru", "gru", 20, 1024, 16, 4, 4096, target=2),
+    remembering("wide-lstm", "lstm", 512, 32, 64, 4, 1024, target=2),
+    remembering("long-lstm", "lstm", 100, 4, 512, 4, 1024, target=2),
+]
 SB3_PPO = Contender("Stable-Baselines3", "with_sb3.ppo", ("stable_baselines3",))
 
 SUITES = {
@@ -90,6 +123,24 @@ SUITES = {
         [replace(workload, target=1.5 if workload.name == "big" else 2) for workload in PPO],
         [Contender("pyacrl (torch)", "with_pyacrl.ppo_torch"), SB3_PPO],
         flops=True,
+    ),
+    "memory": Suite(
+        MEMORY,
+        [
+            Contender("pyacrl", "with_pyacrl.ppo"),
+            Contender("JAX", "with_jax.recurrent_ppo", ("jax", "optax"), jax=True),
+        ],
+        flops=True,
+    ),
+    "layers": Suite(
+        [Workload("96-48", "CartPole-v1", 256, 32, 4, 2048, hidden=(96, 48))],
+        [
+            Contender("tanh", "with_pyacrl.ppo"),
+            *(
+                Contender(name, f"with_pyacrl.{name}")
+                for name in ("elu", "silu", "gelu", "layer_norm")
+            ),
+        ],
     ),
     "population": Suite(
         [replace(PPO[0], name="32-small", agents=32)],

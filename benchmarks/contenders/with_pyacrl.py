@@ -1,5 +1,6 @@
 """pyacrl."""
 
+from functools import partial
 from typing import Any
 
 import pyacrl
@@ -13,10 +14,11 @@ def make_agent(workload: Workload, seed: int, algorithm: str = "PPO", **options:
         workload.env_id,
         num_envs=workload.num_envs,
         hidden=workload.hidden,
-        activation=workload.activation,
         seed=seed,
         **workload.settings,
-        **{"device": "cpu", "engine": "fused"} | options,
+        **workload.memory,
+        **({"shared": True, "sequence_length": workload.n_steps} if workload.recurrent else {}),
+        **{"device": "cpu", "engine": "fused", "activation": workload.activation} | options,
     )
 
 
@@ -33,6 +35,10 @@ def learner(workload: Workload, seed: int = 0, algorithm: str = "PPO", **options
 
 def ppo(workload: Workload, **options: Any) -> Job:
     return learner(workload, **options)[0]
+
+
+elu, silu, gelu = (partial(ppo, activation=name) for name in ("elu", "silu", "gelu"))
+layer_norm = partial(ppo, layer_norm=True)
 
 
 def population(workload: Workload) -> Job:
