@@ -69,8 +69,8 @@ def serve() -> None:
     # Whatever a library prints goes to the log and leaves the pipe to the replies.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    # An installed pyacrl goes before the source tree, which may hold no compiled extension.
-    sys.path.sort(key=lambda entry: entry == str(ROOT))
+    if not any((ROOT / "pyacrl" / "native").glob("*.so")):  # then an installed pyacrl goes first
+        sys.path.sort(key=lambda entry: entry == str(ROOT))
 
     contender, workload = pickle.load(sys.stdin.buffer)
     if missing := [name for name in contender.needs if find_spec(name) is None]:

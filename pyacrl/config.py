@@ -199,6 +199,8 @@ class GradientConfig(Config):
     """The floor that it falls to."""
     max_grad_norm: float | None = 0.5
     """Longer gradients are scaled down to this norm."""
+    compile: bool = False
+    """Run the loss and the network under torch.compile. The first rollout then takes far longer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -310,6 +312,7 @@ class A3CConfig(A2CConfig):
     threads: int | None = None
     """CPU threads for evaluating and predicting. A worker always uses one."""
     cuda_graphs: ClassVar[bool] = False  # type: ignore[misc]
+    compile: ClassVar[bool] = False  # type: ignore[misc]
     takes_recurrence: ClassVar[bool] = False
     recurrent: ClassVar[None] = None  # type: ignore[misc]
     recurrent_size: ClassVar[int] = 0  # type: ignore[misc]

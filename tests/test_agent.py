@@ -251,8 +251,8 @@ def test_frozen_and_unknown_layers():
     assert torch.equal(flat_weights(frozen), before[0])
     assert not torch.equal(flat_weights(agent.policy.critic), before[1])
     agent = ppo()
-    agent.policy.critic[1] = nn.GELU()
-    assert "GELU" in agent.learn(8).engine_reason
+    agent.policy.critic[1] = nn.Mish()
+    assert "Mish" in agent.learn(8).engine_reason
 
 
 def test_a_module_whose_critic_outputs_a_column():

@@ -33,7 +33,7 @@ class A2C(Agent[ActorCriticConfig]):
 
     def update(self) -> None:
         for whole_rollout in self.minibatches():
-            self.optimizer.step(self.loss(whole_rollout))
+            self.optimizer.step(self.run_loss(whole_rollout))
 
     def fused_update(self) -> FusedUpdate:
         config = self.config

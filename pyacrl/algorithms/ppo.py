@@ -37,7 +37,7 @@ class PPO(Agent[PPOConfig]):
     def update(self) -> None:
         for _ in range(self.config.n_epochs):
             for batch in self.minibatches(self.config.batch_size):
-                if not self.optimizer.step(self.loss(batch), self._kl_limit()):
+                if not self.optimizer.step(self.run_loss(batch), self._kl_limit()):
                     return
 
     def fused_update(self) -> FusedUpdate:

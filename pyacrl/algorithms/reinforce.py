@@ -37,7 +37,7 @@ class REINFORCE(Agent[REINFORCEConfig]):
 
     def update(self) -> None:
         for episodes in self.minibatches():
-            self.optimizer.step(self.loss(episodes))
+            self.optimizer.step(self.run_loss(episodes))
 
     def fused_update(self) -> FusedUpdate:
         config = self.config

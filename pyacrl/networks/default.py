@@ -44,7 +44,7 @@ def default_policy(
     elif config.network == "cnn" and not has_images:
         raise ValueError(f"network='cnn' needs observations with 2 to 4 axes, not {observed}")
     elif has_images or is_recurrent:
-        encoder = Encoder(observed, config.network, not config.normalize, generator)
+        encoder = Encoder(observed, config.network, not config.normalizes_observations, generator)
     else:
         return MlpPolicy(observed, acted, **heads)
     if is_recurrent:

@@ -1,5 +1,6 @@
 """Runs a policy module: fused where that computes the same thing, and otherwise by autograd."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from pyacrl.arrays import BOOL, FLOAT32, Array, require_fit, to_tensor
 from pyacrl.config import Config
 from pyacrl.networks import fused
+from pyacrl.networks.compiling import compiled
 from pyacrl.networks.encoding import Encoding, encode
 from pyacrl.networks.protocol import Outputs, run_policy
 from pyacrl.networks.watch import ModuleWatch
@@ -36,6 +38,8 @@ class Network:
         self._precision, self._has_critic = config.precision, config.has_critic
         self._travels_raw = encoding.travels_raw(device.type)
         self._watch: ModuleWatch | None = None
+        self.compiles: bool = getattr(config, "compile", False)
+        self._run = compiled(run_policy) if self.compiles else run_policy
 
     def has_changed(self) -> bool:
         """Since `bind`: users may add a hook or swap a layer at will."""
@@ -64,13 +68,15 @@ class Network:
 
     def forward(self, features: Tensor, memory: tuple[Tensor, Tensor] | None = None) -> Outputs:
         """By autograd, on encoded observations."""
-        settings = self.actions, self._precision, self._has_critic
-        return run_policy(self.policy, features, *settings, memory)
+        return self._call(self._run, features, memory)
 
-    def act(self, observations: Array, memory: Memory | None = None) -> Outputs:
-        """`forward` with no gradient, for a rollout."""
+    def act(
+        self, observations: Array, memory: Memory | None = None, is_rollout: bool = True
+    ) -> Outputs:
+        """`forward` with no gradient. Batches of ever new sizes are not worth compiling for."""
         features = observations if self._travels_raw else self.encoding(observations)
-        return self._infer(torch.as_tensor(features, device=self.device).float(), memory)
+        features = torch.as_tensor(features, device=self.device).float()
+        return self._infer(self._run if is_rollout else run_policy, features, memory)
 
     def outputs(self, observations: Array, memory: Memory | None = None) -> tuple[Array, ...]:
         """Logits and None, or means and log standard deviations. Then any recurrent state."""
@@ -90,7 +96,7 @@ class Network:
         mean, scale = (x if x is None else to_tensor(x) for x in (encoding.mean, encoding.scale))
         stored = torch.asarray(observations, copy=True, device=observations.device)
         features = encode(stored, encoding.layout, mean, scale).to(self.device)
-        actions, log_stds, _, state = self._infer(features, memory)
+        actions, log_stds, _, state = self._infer(run_policy, features, memory)
         return actions, log_stds, state
 
     def values(
@@ -98,7 +104,7 @@ class Network:
     ) -> None:
         """Rows that are not `needed` may be left as they are."""
         if self.core is None:
-            out[:] = self.placed(self.act(observations, memory).values)
+            out[:] = self.placed(self.act(observations, memory, is_rollout=False).values)
         else:
             self.core.forward(observations, None, out, needed, *self._recall(memory))
 
@@ -123,9 +129,14 @@ class Network:
         place = self.encoding.place
         return place.cast(memory[0], FLOAT32, "the state"), place.cast(memory[1], BOOL, "starts")
 
-    def _infer(self, features: Tensor, memory: Memory | None) -> Outputs:
+    def _call(self, run: Callable[..., Outputs], features: Tensor, memory: Any) -> Outputs:
+        return run(self.policy, features, self.actions, self._precision, self._has_critic, memory)
+
+    def _infer(
+        self, run: Callable[..., Outputs], features: Tensor, memory: Memory | None
+    ) -> Outputs:
         if memory is not None:
             state, starts = (torch.as_tensor(each, device=self.device) for each in memory)
             memory = state, starts.unsqueeze(0)
         with torch.no_grad():
-            return self.forward(features, memory)
+            return self._call(run, features, memory)

@@ -21,6 +21,7 @@ from pyacrl.envs.batch import Vector
 from pyacrl.envs.opening import EnvLike, require_makeable
 from pyacrl.files import PathLike, write_atomically
 from pyacrl.networks import statistics, watch
+from pyacrl.networks.compiling import compiled
 from pyacrl.networks.default import NETWORK_SETTINGS
 from pyacrl.networks.distributions import Distribution
 from pyacrl.presets import preset
@@ -45,6 +46,10 @@ logger = logging.getLogger("pyacrl")
 ConfigType = TypeVar("ConfigType", bound=Config)
 
 _AS_IT_IS = contextlib.nullcontext()
+
+
+def _loss(agent: "Agent[Any]", batch: Batch) -> Loss:
+    return agent.loss(batch)
 
 
 class Agent(Generic[ConfigType]):
@@ -85,6 +90,7 @@ class Agent(Generic[ConfigType]):
         config = self._config = cast(ConfigType, self._job.config)
         seeds, learner = assembly.Seeds.of(config.seed), self.trainer.learner
         self._evaluation_seed = seeds.evaluation
+        self._run_loss = compiled(_loss) if learner.network.compiles else _loss
         self._predict_random = np.random.default_rng(seeds.predict)
         self._player = Player(learner.network, self.trainer.batch, learner.buffer.is_masked)
         self._evaluator = Evaluator(self.trainer, self._progress, config, env)
@@ -257,6 +263,10 @@ class Agent(Generic[ConfigType]):
         if sequences is not None and sequences.kept is not None:
             outputs = outputs.select(sequences.kept)
         return outputs.distribution(network.actions, batch.action_masks), outputs.values
+
+    def run_loss(self, batch: Batch) -> Loss:
+        """`loss`, and with compile=True, as one compiled function."""
+        return self._run_loss(self, batch)
 
     def minibatches(self, batch_size: int | None = None) -> Iterator[Batch]:
         """One shuffled epoch. In a data-parallel job, this rank's share of each minibatch."""

@@ -153,7 +153,6 @@ def new_policy(
     config: Config, observed: Space, acted: Space, encoder: nn.Module | None
 ) -> nn.Module:
     """The default network, on the CPU."""
-    config = dataclasses.replace(config, normalize=config.normalizes_observations)
     with contextlib.ExitStack() as on_cpu:
         if torch.get_default_device().type != "cpu":
             on_cpu.enter_context(torch.device("cpu"))
@@ -192,7 +191,7 @@ def _job(
         if on_cards:
             fusion.require_tried_on_card(config, parts.kinds())
             fusion.require_tried_on_card(config, {"distributed"} if on_cards.size > 1 else set())
-        runs = runs if config.engine == "torch" else "fused"
+        runs = runs if config.engine == "torch" or getattr(config, "compile", False) else "fused"
     envs: placement.Envs = "python"
     if batch.core is not None:
         envs = "movable" if isinstance(batch, NativeBatch) and batch.is_owned else "native"

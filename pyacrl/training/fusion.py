@@ -17,7 +17,7 @@ from pyacrl.training.placement import UNTRIED_ON_CARD
 __all__ = ["FusedUpdate", "Unfusable"]
 
 # The methods that the fused update stands in for.
-DEFINITION = ("loss", "update", "forward", "minibatches", "standardize")
+DEFINITION = ("loss", "run_loss", "update", "forward", "minibatches", "standardize")
 _BUILDING_BLOCKS = Definitions(
     *(losses, distributions.Categorical, distributions.Categoricals, distributions.Gaussian),
     *((Outputs, "distribution"), (Optimizer, "step"), (RolloutBuffer, "minibatches")),

@@ -33,11 +33,15 @@ class Graphs:
         self._config, self._policy, self._agent, self._say = config, policy, agent, say
         self._stream = torch.cuda.Stream(card) if card and config.cuda_graphs else None
         self._rehearsed_with: dict[str, list[Any]] = {}
+        self._compiled = set[str]()
         self.captured: dict[str, torch.cuda.CUDAGraph] = {}
         self.eager_because: dict[str, str] = {}
 
     def run(self, part: str, work: Work, is_fused: bool, has_fixed_shape: bool) -> None:
         if self._stream is None or part in self.eager_because:
+            return work()
+        if not is_fused and getattr(self._config, "compile", False) and part not in self._compiled:
+            self._compiled.add(part)  # compiling waits for the card, which a rehearsal would notice
             return work()
         if part not in self._rehearsed_with:
             self._look_for_obstacles(part, is_fused, has_fixed_shape)
@@ -64,6 +68,7 @@ class Graphs:
         """Its graph holds settings that have since changed."""
         self._config = config
         self._rehearsed_with.pop(part, None)
+        self._compiled.discard(part)
         self.captured.pop(part, None)
 
     def _look_for_obstacles(self, part: str, is_fused: bool, has_fixed_shape: bool) -> None:

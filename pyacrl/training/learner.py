@@ -1,7 +1,7 @@
 """Turns a rollout into new weights, by the fastest means that computes what the algorithm says."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -169,7 +169,10 @@ class Learner:
         return self.joint.in_step(batches) if self.joint else batches
 
     def standardize(self, advantages: Tensor) -> Tensor:
-        return (self.joint or losses).standardize(advantages)
+        standardize: Callable[[Tensor], Tensor] = (self.joint or losses).standardize
+        if self.joint and torch.compiler.is_compiling():
+            standardize = torch.compiler.disable(standardize)  # it meets the other ranks
+        return standardize(advantages)
 
     def copy_first_rank(self) -> None:
         if self.joint:
@@ -281,6 +284,8 @@ class Learner:
             acting = network.fuse(slots := self.optimizer.slots())
             if is_on_card and self.joint:
                 fusion.require_tried_on_card(self._config, {"distributed"})
+            if network.compiles:
+                raise Unfusable("compile=True was asked for")
             fusion.require_stock_update(algorithm)
             require_plain_gradients(network.policy)
             self._settings = self._fused_settings()

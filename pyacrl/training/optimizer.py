@@ -104,14 +104,12 @@ class Optimizer:
     @property
     def ent_coef(self) -> float | Tensor:
         """This iteration's, and on a GPU a tensor, like `clip_range`."""
-        scale = self._steering[0]
-        return self._ent_coef * (scale.float() if isinstance(scale, Tensor) else float(scale))
+        return self._ent_coef * _current(self._steering, 0)
 
     @property
     def clip_range(self) -> float | Tensor:
         """This iteration's. On a GPU it is a tensor, so that a captured graph sees it change."""
-        current = self._schedule[1]
-        return current.float() if isinstance(current, Tensor) else float(current)
+        return _current(self._schedule, 1)
 
     def slots(self) -> fused.Slots:
         """The arrays that the fused engine steps in place."""
@@ -169,3 +167,10 @@ class Optimizer:
     def _per_parameter(self, flat: Tensor) -> list[Tensor]:
         parts = zip(flat.split(self._sizes), self.parameters, strict=True)
         return [part.view(parameter.shape) for part, parameter in parts]
+
+
+def _current(array: Any, index: int) -> float | Tensor:
+    """Compiled code, like a graph, must read it from memory to see it change."""
+    if isinstance(array, Tensor) or torch.compiler.is_compiling():
+        return torch.as_tensor(array)[index].float()
+    return float(array[index])
