@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from sameness import weights
 
 import pyacrl
 from pyacrl import A2C, PPO, REINFORCE, TRPO, Population, machine
@@ -126,7 +127,7 @@ def test_an_error_is_raised_after_the_others_have_finished():
 
 
 @pytest.mark.parametrize("where", ["in a callback", "while waiting"])
-def test_after_ctrl_c_no_thread_is_left_and_learning_goes_on_to_the_same_end(where):
+def test_after_ctrl_c_no_agent_is_learning_and_learning_goes_on_to_the_same_end(where):
     def agents():
         return [small(seed, total_steps=32_000) for seed in range(5)]
 
@@ -137,14 +138,69 @@ def test_after_ctrl_c_no_thread_is_left_and_learning_goes_on_to_the_same_end(whe
     def training(agent, callbacks):
         agent.learn(None, [lambda metrics: interrupt(agent, metrics), *callbacks])
 
-    population, threads = Population(agents()), threading.active_count()
+    population = Population(agents())
     with pytest.raises(KeyboardInterrupt):
         population.learn(None, interrupt) if where == "in a callback" else population.train(
             training
         )
-    assert threading.active_count() == threads
+    assert not any(agent._learning.locked() for agent in population)
     assert min(agent.num_timesteps for agent in population) < 32_000
     assert [*map(state, population.learn())] == [state(agent.learn()) for agent in agents()]
+
+
+def test_a_signal_saves_each_run_and_the_script_run_again_ends_as_if_unbroken(tmp_path):
+    def interrupt(agent, metrics):
+        if agent.config.seed == 1 and metrics.steps == 256:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    def script(out, callback=None):
+        options = {"out": tmp_path / out, "resume": True, "eval_every": 4096, "eval_episodes": 3}
+        return Population(map(small, range(5))).learn(8192, callback, **options)
+
+    with pytest.raises(KeyboardInterrupt):
+        script("broken", interrupt)
+    assert pyacrl.load(tmp_path / "broken/seed-1").num_timesteps == 256
+    for seed, agent in enumerate(script("broken")):
+        alone = small(seed).learn(8192)
+        assert torch.equal(weights(pyacrl.load(tmp_path / f"broken/seed-{seed}")), weights(alone))
+        assert agent.metrics.evaluation.mean == alone.evaluate(3).mean
+
+
+def test_folders_are_numbered_unless_only_seeds_differ_and_hold_no_other_runs(tmp_path):
+    population = Population([small(0), small(1, gamma=0.5)]).learn(128, out=tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["agent-0", "agent-1"]
+    assert population.learn(128, out=tmp_path)[1].num_timesteps == 256
+    with pytest.raises(FileExistsError, match="holds the run agent-0"):
+        Population([small(0), small(1)]).learn(128, out=tmp_path, resume=True)
+    with pytest.raises(TypeError, match="did you mean 'eval_every'"):
+        population.learn(eval_evry=5)
+
+
+def test_scoring_on_an_env_that_draws_globally_gives_each_its_own_score():
+    def noisy():
+        return GlobalNoise(gymnasium.make("CartPole-v1"))
+
+    options = {"eval_env": noisy, "eval_episodes": 20}
+    together = Population(map(small, range(4))).learn(128, **options)
+    alone = [small(seed).learn(128, **options).metrics.evaluation.mean for seed in range(4)]
+    assert [agent.metrics.evaluation.mean for agent in together] == alone
+
+
+@pytest.mark.parametrize("mode", ["auto", "sync"])
+def test_the_command_s_seeds_are_a_population_on_native_envs_and_else_have_processes(
+    run, monkeypatch, mode
+):
+    def train(population, *arguments):
+        sizes.append(len(population))
+        return real(population, *arguments)
+
+    sizes, real = [], Population.train
+    monkeypatch.setattr(Population, "train", train)
+    options = f"--total-steps 1024 --eval-episodes 2 --vectorization-mode {mode}"
+    code, output, _ = run(f"train CartPole-v1 --seeds 2 {options} --out a")
+    assert code == 0 and sizes == ([2] if mode == "auto" else [])
+    alone = PPO.from_preset("CartPole-v1", total_steps=1024, seed=1, vectorization_mode=mode)
+    assert f"Seed 1: greedy return {alone.learn().evaluate(2).mean:.5g}" in output
 
 
 def test_agents_that_share_what_training_changes_are_refused():

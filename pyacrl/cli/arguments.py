@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from pyacrl.runs.folder import chosen_checkpoint
+from pyacrl.records.folder import chosen_checkpoint
 
 if TYPE_CHECKING:
     from pyacrl.runs.saved import SavedAgent

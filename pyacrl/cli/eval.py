@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from pyacrl.cli.arguments import add_playing, checkpoint_parser, open_checkpoint
-from pyacrl.runs.folder import chosen_checkpoint
-from pyacrl.runs.seeds import seed_folders
+from pyacrl.records.display import figures
+from pyacrl.records.folder import chosen_checkpoint, seed_runs
 from pyacrl.runs.statistics import describe_interquartile_mean, describe_mean
 
 
@@ -20,23 +20,25 @@ def main(arguments: Sequence[str]) -> None:
     what = (
         f"{'Sampled' if options.stochastic else 'Greedy'} return over {options.episodes} episodes"
     )
-    if seeds := seed_folders(options.run):
+    if seeds := sorted(seed_runs(options.run), key=lambda path: (len(path.name), path.name)):
         return _score_seeds(seeds, options, what)
     title, result = _play(options)
     print(title)
     print(f"{what}: {describe_mean(result.returns)}")
     print(f"Episode length: {describe_mean(result.lengths)}")
+    if result.info:
+        print(f"Mean last info: {', '.join(figures(result.info))}")
 
 
-def _score_seeds(seeds: dict[int, Path], options: argparse.Namespace, what: str) -> None:
-    for folder in seeds.values():  # leaving one out would flatter the rest
+def _score_seeds(seeds: list[Path], options: argparse.Namespace, what: str) -> None:
+    for folder in seeds:  # leaving one out would flatter the rest
         chosen_checkpoint(folder, options.best)
     print(f"{what} a seed")
     scores = []
-    for seed, folder in seeds.items():
+    for folder in seeds:
         title, result = _play(argparse.Namespace(**vars(options) | {"run": folder}))
         scores.append(result.mean)
-        print(f"Seed {seed}: {result.mean:.5g} ({title})", flush=True)
+        print(f"Seed {folder.name.removeprefix('seed-')}: {result.mean:.5g} ({title})", flush=True)
     print(f"Interquartile mean of {len(scores)} seeds: {describe_interquartile_mean(scores)}")
     print(f"Mean: {describe_mean(scores)}")
 

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from pyacrl import extras, machine
 from pyacrl.cli.sweep_options import Request, parse
+from pyacrl.cli.train_options import imports
 from pyacrl.files import write_atomically
-from pyacrl.runs.folder import claim, require_unused
+from pyacrl.records.folder import claim, require_unused
+from pyacrl.records.stopping import Stop, Stopped
 from pyacrl.runs.job import Job
 from pyacrl.runs.processes import stop_workers
 from pyacrl.runs.statistics import describe_interquartile_mean
-from pyacrl.runs.stopping import Stop, Stopped
 from pyacrl.runs.sweep import report
 from pyacrl.runs.sweep.plan import JOURNAL, Plan, held
 
@@ -34,8 +35,9 @@ def main(arguments: Sequence[str]) -> None:
         if winner := _search(request, folder, stop):
             _judge(request, winner, folder, stop)
     if stop.asked:
-        env = [request.plan.job.env] * (":" in request.plan.job.env)
-        command = shlex.join(["pyacrl", "sweep", *env, "--resume", str(folder)])
+        command = shlex.join(
+            ["pyacrl", "sweep", *imports(request.plan.job), "--resume", str(folder)]
+        )
         storage = " with the same --storage" * request.plan.is_shared
         raise Stopped(stop.asked, f"stopped; to go on{storage}: {command}")
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -16,9 +17,9 @@ from pyacrl.runs.sweep.plan import Plan, parse_duration
 from pyacrl.runs.sweep.ranges import default_ranges, parse_ranges, read_ranges
 
 _TRIALS, _SEEDS = 50, 3
-_OF_RUN_FOLDERS = ("log_every", "tensorboard", "eval_every")
-_EPILOG = """The env, --algo, --config, --env-kwargs, --total-steps, --eval-episodes, --seed and
-every setting are as in `pyacrl train`. A setting on the command line is not tuned."""
+_OF_RUN_FOLDERS = ("log_every", "tensorboard", "eval_every", "fork")
+_EPILOG = """The env, --algo, --config, --env-kwargs, --total-steps, --eval-episodes, --eval-env,
+--seed and every setting are as in `pyacrl train`. A setting on the command line is not tuned."""
 
 
 class Request(NamedTuple):
@@ -64,7 +65,7 @@ def parse(arguments: Sequence[str]) -> Request:
 def _new(options: argparse.Namespace, rest: Sequence[str]) -> Plan:
     named = train_options.named_options(rest)
     if idle := [name for name in named if name in _OF_RUN_FOLDERS]:
-        raise ValueError(f"trials keep no run folders, so {_option(idle[0])} would have no effect")
+        raise ValueError(f"trials keep no run folders, so {_option(idle[0])} can have no effect")
     job = train_options.parse(rest, "sweep").job
     seeds = (job.seeds if job.seeds > 1 else _SEEDS) if options.seeds is None else options.seeds
     job, config = dataclasses.replace(job, seeds=seeds), job.settings
@@ -85,20 +86,23 @@ def _new(options: argparse.Namespace, rest: Sequence[str]) -> Plan:
 def _resumed(options: argparse.Namespace, rest: Sequence[str], folder: Path) -> Plan:
     """It takes the command that began the sweep, or no more than the folder."""
     plan = Plan.read(folder)
-    env = plan.job.env
-    if [*rest] not in ([], [env]) or options.ranges or options.seeds or options.study:
-        asked, known = _new(options, rest or [env]), plan.question() | {"study": plan.study}
+    env, imports = plan.job.env, train_options.imports(plan.job)
+    names_only_envs = [*rest] in ([], [env], imports, [env, *imports])
+    if not names_only_envs or options.ranges or options.seeds or options.study:
+        asked = _new(options, rest if rest or imports else [env])
+        known = plan.question() | {"study": plan.study}
         for name, value in (asked.question() | {"study": asked.study}).items():
             if value != known[name]:
                 raise ValueError(f"the sweep in {folder} has {name} {known[name]}, not {value}")
-    elif ":" in env and not rest:
-        raise ValueError(f"this sweep's env imports a module; if you trust it, name it: {env}")
-    if plan.is_shared != bool(options.storage):
-        advice = "name its --storage again" if plan.is_shared else "it takes no --storage"
-        raise ValueError(
-            f"the sweep in {folder} is{' not' * (not plan.is_shared)} shared: {advice}"
-        )
+    elif not {*imports} <= {*rest}:
+        command = shlex.join(["pyacrl", "sweep", *imports, "--resume", str(folder)])
+        raise ValueError(f"this sweep's env imports a module; if you trust it: {command}")
+    if plan.is_shared and not options.storage:
+        raise ValueError(f"the sweep in {folder} is shared: name its --storage again")
+    if options.storage and not plan.is_shared:
+        raise ValueError(f"the sweep in {folder} keeps its own trials, so it takes no --storage")
     named_env(env)
+    named_env(plan.job.eval_env or "")
     return plan
 
 

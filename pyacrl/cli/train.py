@@ -51,18 +51,19 @@ def _train_one(request: Request, console: "Console") -> tuple[Path | None, Stop]
 
 
 def _train_seeds(request: Request, console: "Console") -> tuple[Path, Stop]:
-    from pyacrl.runs.seeds import stop_workers, train_seeds
+    from pyacrl.runs.processes import stop_workers
+    from pyacrl.runs.seeds import train_seeds
     from pyacrl.runs.statistics import describe_mean
 
     if machine.launched_ranks() > 1:
-        raise ValueError("--seeds starts processes of its own: run it without torchrun")
+        raise ValueError("--seeds shares out the cores itself: run it without torchrun")
     first = request.job.settings.seed or 0
     job, scores = request.job.with_settings(seed=first), []
     started = _started(
         request._replace(job=job), f"seeds {first} to {first + job.seeds - 1}", console
     )
     with Stop(pass_on=stop_workers) as stop, started as folder:
-        for seed, score in train_seeds(job, folder, request.trusts_env):
+        for seed, score in train_seeds(job, folder, request.trusts_env, stop):
             if score is not None:
                 scores.append(score)
                 console.print(f"Seed {seed}: greedy return {score:.5g}")

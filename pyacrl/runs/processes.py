@@ -9,8 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
 from pyacrl import machine
+from pyacrl.records.stopping import SIGNALS, Stop
 from pyacrl.runs.job import Job
-from pyacrl.runs.stopping import SIGNALS, Stop
 
 Result = TypeVar("Result")
 
@@ -25,10 +25,15 @@ def share_cores(job: Job, tasks: int, workers: int | None = None) -> tuple[int, 
     return min(workers or max(cores // busy, 1), tasks), threads
 
 
-def in_processes(
-    function: Callable[..., Result], calls: Iterable[tuple[Any, ...]], workers: int
+def run_calls(
+    function: Callable[..., Result], calls: Iterable[tuple[Any, ...]], workers: int, stop: Stop
 ) -> Iterator[Result]:
-    """`function(*arguments, stop)` for each call in order, where `stop` is the worker's own."""
+    """`function(*arguments, stop)` for each call in order. A single worker is this process, and
+    several have a `Stop` each.
+    """
+    if workers == 1:
+        yield from (function(*arguments, stop) for arguments in calls)
+        return
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start) as pool:
         # Workers inherit the mask, so that a signal waits until they can save.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)

@@ -1,86 +1,74 @@
-"""Trains several seeds of one job, each in a process with a share of the cores."""
+"""Trains several seeds of one job, each in a folder of its own."""
 
 import contextlib
 import dataclasses
-import multiprocessing
-import os
-import re
-import signal
-import threading
+import itertools
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from pyacrl import machine
+from pyacrl.config import A3CConfig, NPGConfig
+from pyacrl.envs.opening import is_native
+from pyacrl.records.stopping import Stop
 from pyacrl.runs.job import Job
-from pyacrl.runs.stopping import SIGNALS, Stop
+from pyacrl.runs.processes import run_calls, share_cores
 
-_stop = Stop()  # a worker's
+if TYPE_CHECKING:
+    from pyacrl.training.agent import Agent
 
-
-def seed_folders(folder: Path) -> dict[int, Path]:
-    found = {
-        int(match[1]): path
-        for path in folder.glob("seed-*")
-        if path.is_dir() and (match := re.fullmatch("seed-([0-9]+)", path.name))
-    }
-    return dict(sorted(found.items()))
+_WAVE = 2  # agents in memory for each core
 
 
-def train_seeds(job: Job, folder: Path, trusts_env: bool) -> Iterator[tuple[int, float | None]]:
-    """Each seed in order, with its greedy return if it has one. Those in `folder` are resumed."""
-    cores, first = machine.usable_cores(), job.settings.seed or 0
-    threads = job.settings.threads or max(cores // job.seeds, 1)
-    busy = getattr(job.settings, "num_workers", 1) if job.algo == "a3c" else threads
-    workers, seeds = min(max(cores // busy, 1), job.seeds), range(first, first + job.seeds)
-    single = dataclasses.replace(job, seeds=1).with_settings(threads=threads)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start) as pool:
-        # Workers inherit the mask, so that a signal waits until they can save.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-        try:
-            results = {
-                seed: pool.submit(
-                    _train, single.with_settings(seed=seed), folder / f"seed-{seed}", trusts_env
-                )
-                for seed in seeds
-            }
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        try:
-            for seed, result in results.items():
-                yield seed, result.result()
-        except BaseException:
-            stop_workers()
-            raise
+def train_seeds(
+    job: Job, folder: Path, trusts_env: bool, stop: Stop
+) -> Iterator[tuple[int, float | None]]:
+    """Each seed in order, with its greedy return if it has one. Those in `folder` are resumed.
+
+    They are a population where its agents would each take a core, and otherwise have processes.
+    """
+    first = job.settings.seed or 0
+    seeds, (workers, threads) = range(first, first + job.seeds), share_cores(job, job.seeds)
+    single = dataclasses.replace(job, seeds=1)
+    is_together = _is_all_native(job)
+    single = single if is_together else single.with_settings(threads=threads)
+    jobs = [single.with_settings(seed=seed) for seed in seeds]
+    size = _WAVE * workers if is_together else 1
+    calls = [(jobs[i : i + size], folder, trusts_env, workers) for i in range(0, len(jobs), size)]
+    waves = run_calls(_train_together, calls, 1 if is_together else workers, stop)
+    return zip(seeds, itertools.chain.from_iterable(waves), strict=True)
 
 
-def stop_workers() -> None:
-    """Each saves first."""
-    for child in multiprocessing.active_children():
-        child.terminate()
+def _is_all_native(job: Job) -> bool:
+    """As far as the settings tell. If they mislead, the seeds only take turns."""
+    config = job.settings
+    mode = config.vectorization_mode
+    uses_torch = config.engine == "torch" or config.network == "cnn"
+    is_fused = not (uses_torch or job.eval_env or isinstance(config, NPGConfig | A3CConfig))
+    return is_fused and (mode == "jit" or is_native(job.env, mode, config.env_kwargs))
 
 
-def _start() -> None:
-    _stop.install()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+def _train_together(
+    jobs: list[Job], folder: Path, trusts_env: bool, at_once: int, stop: Stop
+) -> list[float | None]:
+    if stop.asked:
+        return [None] * len(jobs)
+    from pyacrl.runs.training import open_agent  # torch, which a parent of processes does without
+    from pyacrl.training.population import Population
 
+    def place(seed: int | None) -> Path:
+        return folder / f"seed-{seed}"
 
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+    scores: dict[object, float | None] = {}
 
+    def train(agent: "Agent[Any]", callbacks: list[Any]) -> None:
+        if not stop.asked:
+            kept: Any = {"out": place(agent.config.seed), "resume": True, "progress": False}
+            metrics = agent.learn(None, callbacks, **kept, **jobs[0].run_options()).metrics
+            if metrics and metrics.evaluation and not stop.asked:
+                scores[agent] = metrics.evaluation.mean
 
-def _train(job: Job, folder: Path, trusts_env: bool) -> float | None:
-    if _stop.asked:
-        return None
-    from pyacrl.runs.training import Run, open_agent  # torch, which the parent does without
-
-    with contextlib.closing(open_agent(job, folder, trusts_env)) as agent:
-        folder.mkdir(exist_ok=True)
-        run = Run(job, agent, folder, _stop)
-        run.train()
-        result = run.evaluate()
-    return None if result is None else result.mean
+    with contextlib.ExitStack() as stack:
+        agents = (open_agent(job, place(job.settings.seed), trusts_env) for job in jobs)
+        opened = [stack.enter_context(contextlib.closing(agent)) for agent in agents]
+        Population(opened, at_once=at_once).train(train)
+    return [*map(scores.get, opened)]

@@ -9,7 +9,6 @@ from pyacrl.checkpoint.location import LATEST
 from pyacrl.records.folder import CONFIG
 from pyacrl.runs.job import Job, read_values
 from pyacrl.training.agent import Agent
-from pyacrl.training.metrics import Score
 from pyacrl.training.saving import Checkpoint
 
 
@@ -32,14 +31,3 @@ def fork_values(source: Path) -> dict[str, Any]:
     values = read_values(config) if config.is_file() else {}
     known = {"env": saved.tree["env"]["id"] or values.get("env", ""), "algo": saved.algorithm}
     return values | known | {"preset": False, "seeds": 1} | saved.settings
-
-
-class Run:
-    def __init__(self, job: Job, agent: Agent[Any], folder: Path, stop: object) -> None:
-        self._job, self._agent, self._folder = job, agent, folder
-
-    def train(self) -> None:
-        self._agent.learn(out=self._folder, resume=True, progress=False, **self._job.run_options())
-
-    def evaluate(self) -> Score | None:
-        return self._agent.metrics.evaluation if self._agent.metrics else None

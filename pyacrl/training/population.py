@@ -1,23 +1,31 @@
 """Many agents that train at once, each as it would alone."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Self, overload
 
 import torch
 
 from pyacrl import checks, machine
+from pyacrl.files import PathLike
+from pyacrl.records import stopping
+from pyacrl.records.folder import CONFIG
 from pyacrl.training import torch_modes
 from pyacrl.training.agent import Agent
 from pyacrl.training.metrics import Metrics
+from pyacrl.training.run import RunOptions
 from pyacrl.training.side_by_side import SideBySide
 from pyacrl.training.trainer import Trainer
 
 Member = Agent[Any]
 MemberCallback = Callable[[Member, Metrics], object]
-# Trains an agent, with the function that it is given among the callbacks.
+MemberCallbacks = MemberCallback | Sequence[MemberCallback] | None
 Training = Callable[[Member, list[Callable[[Metrics], object]]], object]
+
+_RUN_OPTIONS = [each.name for each in dataclasses.fields(RunOptions) if each.name != "progress"]
 
 
 class Population(Sequence[Member]):
@@ -38,6 +46,7 @@ class Population(Sequence[Member]):
             if agent.ranks.size > 1:
                 raise ValueError("under torchrun, a population's agents need distributed=False")
         self._require_apart()
+        self._names = _folder_names(self._agents)  # now, since `configure` may set them apart
 
     @overload
     def __getitem__(self, index: int) -> Member: ...
@@ -52,29 +61,51 @@ class Population(Sequence[Member]):
     def learn(
         self,
         steps: int | None = None,
-        callback: MemberCallback | Sequence[MemberCallback] | None = None,
+        callback: MemberCallbacks = None,
+        *,
+        out: PathLike | None = None,
+        **options: Any,
     ) -> Self:
-        """Each agent's own `learn`. `callback(agent, metrics)` runs on the calling thread, while
-        that agent waits. False from it stops that agent.
-        """
-        return self.train(lambda agent, watch: agent.learn(steps, watch), callback)
+        """Each agent's own `learn`, which gets the other keywords too, but for `progress`.
 
-    def train(
-        self,
-        training: Training,
-        callback: MemberCallback | Sequence[MemberCallback] | None = None,
-    ) -> Self:
-        """`learn`, by a function of yours: `training(agent, callbacks)` passes those to `learn`.
-
-        An agent that fails holds up no other. The first one's error is raised at the end.
+        Args:
+            callback: `callback(agent, metrics)` runs on the calling thread, while that agent
+                waits. False stops that agent alone.
+            out: A folder for each agent's run folder: `seed-N` if only their seeds differ, and
+                otherwise `agent-I`.
         """
+        checks.known_names("keyword", options, _RUN_OPTIONS)
+        folders = {} if out is None else self._folders_in(Path(out))
+        with stopping.listening() if folders else contextlib.nullcontext(stopping.Stop()) as stop:
+
+            def training(agent: Member, callbacks: list[Any]) -> None:
+                if not stop.asked:
+                    agent.learn(steps, callbacks, out=folders.get(agent), progress=False, **options)
+
+            # Scoring on another env takes over Python's global generators meanwhile.
+            at_once = self._at_once if options.get("eval_env") is None else 1
+            self._train(training, callback, at_once)
+        return self
+
+    def train(self, training: Training, callback: MemberCallbacks = None) -> Self:
+        """`learn`, by a function of yours: `training(agent, callbacks)` passes those to `learn`."""
+        self._train(training, callback, self._at_once)
+        return self
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as closing:
+            for agent in self:
+                closing.callback(agent.close)
+
+    def _train(self, training: Training, callback: MemberCallbacks, at_once: int | None) -> None:
+        """An agent that fails holds up no other. The first one's error is raised at the end."""
         given = callback if isinstance(callback, list | tuple) else [callback]
         callbacks: list[Any] = [each for each in given if each is not None]
         if not all(map(callable, callbacks)):
             raise TypeError(f"callback must be a function of agent and metrics, not {callback!r}")
         self._require_apart()
         errors: dict[int, Exception] = {}
-        crew = SideBySide(machine.thread_count(None), self._at_once)
+        crew = SideBySide(machine.thread_count(None), at_once)
 
         def ask(function: MemberCallback, agent: Member, metrics: Metrics) -> object:
             return crew.on_caller(functools.partial(function, agent, metrics))
@@ -97,12 +128,15 @@ class Population(Sequence[Member]):
             train_one(index)
         if errors:
             raise self._first_of(errors)
-        return self
 
-    def close(self) -> None:
-        with contextlib.ExitStack() as closing:
-            for agent in self:
-                closing.callback(agent.close)
+    def _folders_in(self, out: Path) -> dict[Member, Path]:
+        runs = {path.parent.name for path in (*out.glob(f"*/{CONFIG}"), *out.glob(CONFIG))}
+        if others := sorted(runs - {*self._names}):  # as when seeds are drawn anew at each start
+            raise FileExistsError(
+                f"{out} holds the run {others[0]}, which is none of this population's "
+                f"({', '.join(self._names[:3])}, ...): choose another folder, or the same seeds"
+            )
+        return {agent: out / name for agent, name in zip(self, self._names, strict=True)}
 
     def _require_apart(self) -> None:
         owners: dict[tuple[str, int], int] = {}
@@ -117,7 +151,8 @@ class Population(Sequence[Member]):
     def _first_of(self, errors: dict[int, Exception]) -> Exception:
         first, *others = sorted(errors)
         error = errors[first]
-        error.add_note(f"in agent {first} of the population (seed {self[first].config.seed})")
+        if len(self) > 1:
+            error.add_note(f"in agent {first} of the population (seed {self[first].config.seed})")
         if others:
             error.add_note(f"(also failed: {', '.join(f'agent {i}' for i in others)})")
         return error
@@ -134,3 +169,13 @@ def _parts(agent: Member) -> Iterator[tuple[str, int]]:
     """What training changes. Frozen weights may well be shared."""
     yield from (("envs", each) for each in agent.trainer.batch.identity)
     yield from (("weights", id(each)) for each in agent.policy.parameters() if each.requires_grad)
+
+
+def _folder_names(agents: Sequence[Member]) -> list[str]:
+    def job(agent: Member) -> object:
+        return type(agent), agent.trainer.batch.name, dataclasses.replace(agent.config, seed=0)
+
+    by_seed = [f"seed-{agent.config.seed}" for agent in agents]
+    if len({*by_seed}) == len(agents) and all(job(each) == job(agents[0]) for each in agents):
+        return by_seed
+    return [f"agent-{index}" for index in range(len(agents))]

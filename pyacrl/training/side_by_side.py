@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from pyacrl import native
+from pyacrl.records.stopping import Stop
 
 
 class SideBySide:
@@ -29,16 +30,18 @@ class SideBySide:
             for i in range(min(self.width, len(tasks)))
         ]
         self._busy = [*threads]
+        stop = Stop.active or Stop()  # one that is listening lets only later signals interrupt
         try:
-            for thread in threads:
-                thread.start()
-            while self._busy:
-                if request := self._requests.get():
-                    _answer(*request)
+            with stop.interruptible():
+                for thread in threads:
+                    thread.start()
+                while self._busy:
+                    if request := self._requests.get():
+                        _answer(*request)
         finally:
             self._is_stopping = True
-            for thread in threads:
-                if thread.is_alive():
+            with stop.interruptible():
+                for thread in filter(threading.Thread.is_alive, threads):
                     thread.join()
 
     def on_caller(self, function: Callable[[], Any]) -> Any:

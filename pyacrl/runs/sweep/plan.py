@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from pyacrl import checks
 from pyacrl.files import write_atomically
-from pyacrl.runs.folder import CONFIG
+from pyacrl.records.folder import CONFIG
 from pyacrl.runs.job import Job, read_values
 from pyacrl.runs.sweep.ranges import EACH_MACHINES
 

@@ -37,7 +37,7 @@ def score_seeds(
             mean = statistics.fmean(returns)
             if stage < STAGES and math.isfinite(mean) and not is_promising(stage, mean):
                 return None
-        return [agent.evaluate(job.eval_episodes).mean for agent in population]
+        return [agent.evaluate(job.eval_episodes, job.eval_env).mean for agent in population]
 
 
 def _learn_until(population: Population, goal: int, goes_on: Callable[[], bool]) -> None:

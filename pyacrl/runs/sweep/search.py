@@ -4,16 +4,14 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
+from pyacrl.records.stopping import Stop
 from pyacrl.runs.job import Job
-from pyacrl.runs.processes import in_processes, share_cores
-from pyacrl.runs.stopping import Stop
+from pyacrl.runs.processes import run_calls, share_cores
 from pyacrl.runs.sweep.plan import Plan
 from pyacrl.runs.sweep.report import describe_trial
 from pyacrl.runs.sweep.study import Outcome, Study
-
-Result = TypeVar("Result")
 
 _MOST_FAILURES = 5  # before any success. More show a fault in the env, and not in the settings.
 
@@ -22,14 +20,14 @@ def search(plan: Plan, storage: str, seconds: float, jobs: int | None, stop: Sto
     """Prints a line for each trial. Those under way after `seconds` are cut off."""
     workers, threads = share_cores(plan.job, plan.trials or 2**31, jobs)
     deadline = time.time() + seconds
-    _across(_work, [(plan, storage, threads, deadline)] * workers, workers, stop)
+    list(run_calls(_work, [(plan, storage, threads, deadline)] * workers, workers, stop))
 
 
 def rescore(candidates: Sequence[Job], seeds: range, jobs: int | None, stop: Stop) -> list[Outcome]:
     """For each job, its seeds' greedy returns, or else what kept one of them from having any."""
     workers, threads = share_cores(candidates[0], len(candidates) * len(seeds), jobs)
     calls = [(job.with_settings(threads=threads), seed) for job in candidates for seed in seeds]
-    each = iter(_across(_try_seed, calls, workers, stop))
+    each = iter([*run_calls(_try_seed, calls, workers, stop)])
     return [_joined([next(each) for _ in seeds]) for _ in candidates]
 
 
@@ -40,14 +38,6 @@ def _joined(outcomes: list[Outcome]) -> Outcome:
             return outcome
         scores += outcome
     return scores
-
-
-def _across(
-    function: Callable[..., Result], calls: Iterable[tuple[Any, ...]], workers: int, stop: Stop
-) -> list[Result]:
-    if workers == 1:
-        return [function(*arguments, stop) for arguments in calls]
-    return list(in_processes(function, calls, workers))
 
 
 def _try_seed(job: Job, seed: int, stop: Stop) -> Outcome:

@@ -1,1 +1,0 @@
-from pyacrl.records.folder import *  # noqa: F403

@@ -1,1 +1,0 @@
-from pyacrl.records.stopping import *  # noqa: F403
