@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     )
     from pyacrl.rollout.buffer import RolloutBuffer
     from pyacrl.runs.exporting import export_onnx
+    from pyacrl.runs.frozen import FrozenPolicy, load_policy
     from pyacrl.training.agent import Agent
     from pyacrl.training.metrics import Metrics
     from pyacrl.training.population import Population
@@ -38,6 +39,7 @@ __all__ = [
     "TRPO",
     "VPG",
     "Agent",
+    "FrozenPolicy",
     "Metrics",
     "MlpPolicy",
     "Population",
@@ -45,6 +47,7 @@ __all__ = [
     "export_onnx",
     "gae",
     "load",
+    "load_policy",
     "make_vec",
     "monte_carlo_advantage",
     "n_step_advantage",
@@ -78,6 +81,8 @@ _HOMES = {
     "total_return": "returns",
     "export_onnx": "runs.exporting",
     "load": "algorithms",
+    "load_policy": "runs.frozen",
+    "FrozenPolicy": "runs.frozen",
     "make_vec": "envs",
 }
 

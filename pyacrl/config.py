@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 import math
+import numbers
 import types
 import typing
 from collections.abc import Mapping
@@ -165,6 +166,18 @@ class Config:
             min(low, self.learning_rate) if floor is None else floor,
             max(high, self.learning_rate) if ceiling is None else ceiling,
         )
+
+    def with_bounds(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """A new value that passes a floor or a ceiling takes it along, unless that is given too."""
+        moved = {}
+        for name in changes.keys() & {"learning_rate", "ent_coef"}:
+            if not isinstance(changes[name], numbers.Real) or not 0 <= (new := changes[name]):
+                continue  # its own check will say so
+            if (floor := getattr(self, f"min_{name}", None)) and new < floor:
+                moved[f"min_{name}"] = new * (floor / getattr(self, name))
+            if (ceiling := getattr(self, f"max_{name}", None)) is not None and new > ceiling:
+                moved[f"max_{name}"] = new
+        return moved | dict(changes)
 
     def ends_at_zero(self) -> bool:
         """Whether a schedule leaves nothing to be learnt past total_steps."""

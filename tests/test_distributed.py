@@ -492,7 +492,8 @@ def test_a_run_stopped_on_rank_1_is_resumed_bit_for_bit(pair, tmp_path):
 
 
 def test_what_one_rank_steers_holds_for_all(pair, device):
-    ours, theirs = pair(steer_one_rank, device)
+    ours, theirs = pair(steer_one_rank, device, "fused")
+    assert ours[1] == pair(steer_one_rank, device, "torch")[1][1]
     assert ours == theirs and len(set(ours[1])) > 1 and ours[2:] == (0.1, 4, 128)
     assert all("learning_rate was configured as" in str(x) for x in pair.outcomes(disagree))
 

@@ -210,6 +210,7 @@ def test_the_workers_of_a3c_take_up_a_change_and_a_new_budget(engine):
         ({"gamma": 2}, ValueError, "gamma must be between"),
         ({"min_learning_rate": 0.5}, ValueError, "min_learning_rate is 0.5, which is above"),
         ({"max_learning_rate": 1e-9}, ValueError, "max_learning_rate is 1e-09, which is below"),
+        (ADAPTIVE | {"n_epochs": 1}, ValueError, "has only one"),
         ({"learning_rate_schedule": "adaptive"}, ValueError, "needs a target_kl"),
     ],
 )
@@ -221,11 +222,13 @@ def test_a_refused_change_is_named_and_changes_nothing(changes, error, said):
     assert agent.config is before and agent.configure(n_steps=16).config == before
 
 
-def test_a_rate_below_the_floor_takes_the_floor_along(tmp_path):
+def test_a_rate_below_the_floor_takes_the_floor_along(run, tmp_path):
     agent = pyacrl.A2C("CartPole-v1", learning_rate=0.02, min_learning_rate=0.001)
     agent.save(tmp_path / "a")
+    assert run("train --fork a --out b --learning-rate 2e-5 --total-steps 5")[0] == 0
     for each in (
         agent.configure(learning_rate=2e-5),
+        pyacrl.load("b"),
         pyacrl.load(tmp_path / "a", learning_rate=2e-5),
     ):
         assert each.config.min_learning_rate == pytest.approx(1e-6)
@@ -344,7 +347,7 @@ def test_a_cloned_policy_survives_its_first_update():
     assert agent.metrics.episode_return == 100
 
 
-def steer_one_rank(rank, device):
+def steer_one_rank(rank, device, engine):
     def steer(metrics):
         rates.append(metrics.learning_rate)
         if metrics.steps == 128 and rank == 1:
@@ -353,6 +356,7 @@ def steer_one_rank(rank, device):
             agent.normalizer.freeze()
 
     settings = SMALL | ADAPTIVE | {"batch_size": 16, "normalize": True, "device": device}
+    settings |= {"engine": engine, "learning_rate": 0.01, "target_kl": 1e-3}
     agent, rates = pyacrl.PPO("Pendulum-v1", **settings), []
     if rank == 0:
         agent.configure(n_epochs=2, total_steps=256)

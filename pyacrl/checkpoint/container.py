@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import json
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -47,8 +48,12 @@ def encode(tree: Tree) -> bytes:
 def read(path: PathLike) -> Tree:
     """Arrays come back as tensors on the CPU."""
     with Path(path).open("rb") as file:
-        start, description, digest = _read_header(file, path)
-        data = start + file.read()
+        return decode(_read_header(file, path)[0] + file.read(), path)
+
+
+def decode(data: bytes, path: PathLike) -> Tree:
+    """`path` names the data in errors."""
+    _, description, digest = _read_header(io.BytesIO(data), path)
     if hashlib.sha256(_swap_checksum(data, digest, _BLANK)).hexdigest() != digest:
         raise ValueError(f"{path} is cut or corrupt: its checksum does not match")
     if (found := json.loads(description)["format"]) > FORMAT:

@@ -28,7 +28,16 @@ from pyacrl.presets import preset
 from pyacrl.rollout.batch import Batch
 from pyacrl.rollout.buffer import RolloutBuffer
 from pyacrl.rollout.normalizer import Normalizer
-from pyacrl.training import assembly, assignments, fusion, placement, saving, steering, torch_modes
+from pyacrl.training import (
+    assembly,
+    assignments,
+    fusion,
+    placement,
+    saving,
+    steering,
+    torch_modes,
+    wrapped,
+)
 from pyacrl.training.evaluation import Evaluation, Evaluator
 from pyacrl.training.fusion import FusedUpdate
 from pyacrl.training.inference import Player
@@ -98,6 +107,7 @@ class Agent(Generic[ConfigType]):
         self._statistics: dict[str, Any] = {"shape": shape, "statistics": normalizer.arrays}
         self._statistics["frozen"] = normalizer.frozen
         normalizer.on_edit = weakref.WeakMethod(self._notice_statistics)
+        self._wrapper = wrapped.describe(self.trainer.batch)
         self._default_network = watch.signature(self.policy) if policy is None else None
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -321,7 +331,7 @@ class Agent(Generic[ConfigType]):
             if must_load:
                 self._resume(saving.Checkpoint(folder, self.ranks.size > 1))
             if is_new:
-                self._progress.given, reached = {}, self.num_timesteps
+                self._progress.given, self._progress.score, reached = {}, None, self.num_timesteps
         self._steps_ahead = 0
         if steps is not None and reached != self.num_timesteps:  # a script that is run again
             rollout, left = (
@@ -345,7 +355,7 @@ class Agent(Generic[ConfigType]):
         with self.trainer.turn:
             old, progress = self._config, self._progress
             new = steering.changed(old, changes)
-            if new.samples_per_step() != old.samples_per_step():
+            if new.samples_per_step() != old.samples_per_step() or new.is_adaptive:
                 assembly.require_minibatches(new, self.trainer.learner, self.ranks)
             if self._loop is not None:
                 self._loop.follow(new)
@@ -413,6 +423,7 @@ class Agent(Generic[ConfigType]):
                 "is_masked": self.buffer.is_masked,
                 "network": self._kind_of_network(),
                 **self.trainer.state_dict(),
+                "normalizing_wrapper": self._wrapper,
                 "progress": self._progress.state_dict(),
             }
         state["random"]["predict"] = self._predict_random.bit_generator.state

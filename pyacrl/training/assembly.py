@@ -161,6 +161,11 @@ def new_policy(
 
 def require_minibatches(config: Config, learner: Learner, ranks: Ranks) -> None:
     """That the ranks can share one, and that its update fits in memory."""
+    if config.is_adaptive and config.steps_per_update() == 1:
+        raise ValueError(
+            "an adaptive rate follows the KL of an update's later minibatches, and this update has "
+            "only one: raise n_epochs or lower batch_size"
+        )
     if config.samples_per_step() < config.n_steps * config.num_envs:
         ranks.share("batch_size", config.samples_per_step())
     if learner.unfused_because or isinstance(config, NPGConfig):

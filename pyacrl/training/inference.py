@@ -2,27 +2,52 @@
 
 import threading
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from pyacrl.arrays import BOOL, FLOAT32, HOST, Array, is_tensor, to_numpy
 from pyacrl.envs import masks
-from pyacrl.envs.batch import EnvBatch
 from pyacrl.networks.network import Memory, Network
 from pyacrl.spaces import ActionDecoder, Layout, likeliest
 
 Random = np.random.Generator | None  # None for greedy actions
 
 
+class Task(Protocol):
+    """What acting needs to know of an `EnvBatch`."""
+
+    name: str
+    observation_layout: Layout
+    action_space: Any
+
+    def masks_at(self, observations: Array) -> Array | None: ...
+
+
+class Recollection(NamedTuple):
+    state: Array
+    missed: Array  # the episodes in which the critic has gone without its own keys
+
+
 class Player:
     """Answers one run of observations after another, and carries a recurrent policy's state."""
 
-    def __init__(self, network: Network, batch: EnvBatch, is_masked: bool) -> None:
+    def __init__(self, network: Network, batch: Task, is_masked: bool) -> None:
         self._network, self._batch, self._is_masked = network, batch, is_masked
         self._layout, self._decode = batch.observation_layout, ActionDecoder(batch.action_space)
         self._thread = threading.local()  # each has a memory of its own
+
+    @property
+    def recollection(self) -> Recollection | None:
+        """This thread's."""
+        if (state := getattr(self._thread, "state", None)) is None:
+            return None
+        return Recollection(to_numpy(state), getattr(self._thread, "missed", False))
+
+    @recollection.setter
+    def recollection(self, memory: Recollection | None) -> None:
+        self._thread.state, self._thread.missed = memory or (None, False)
 
     def choose(self, observations: Array, allowed: Array, starts: Any, random: Random) -> Array:
         """Actions as a buffer stores them, for a batch of observations as it stores those."""

@@ -41,9 +41,10 @@ class Origin:
 
     path: Path | None = None
     checksum: str | None = None
+    was_saved: bool = False
 
-    def note(self, path: Path, checksum: str | None) -> None:
-        self.path, self.checksum = path, checksum
+    def note(self, path: Path, checksum: str | None, was_saved: bool = False) -> None:
+        self.path, self.checksum, self.was_saved = path, checksum, was_saved
 
     def is_latest_of(self, folder: Path) -> bool:
         """If so, going on in that folder loses nothing."""
@@ -76,8 +77,9 @@ class Keeper:
             for partial in folder.glob(".*.partial"):  # a kill left it
                 partial.unlink()
             self._write_config()
-            starts = [*read_starts(folder), {"from_step": agent.num_timesteps} | start | versions()]
-            write_atomically(folder / VERSIONS, json.dumps(starts, indent=2).encode() + b"\n")
+            if is_new or not self._origin.was_saved:  # a further `learn` call is no new start
+                starts = [*read_starts(folder), {"from_step": agent.num_timesteps} | start | versions()]
+                write_atomically(folder / VERSIONS, json.dumps(starts, indent=2).encode() + b"\n")
             if not (folder / LATEST).exists():  # so a run that lacks it has lost it
                 self.save()
             yield
@@ -120,7 +122,7 @@ class Keeper:
         self._write_config()  # first, or a kill could have a resume undo what was configured
         self._agent.save(path := self._folder / name)
         if name == LATEST:
-            self._origin.note(path, container.checksum(path))
+            self._origin.note(path, container.checksum(path), was_saved=True)
 
     def finish(self, metrics: Metrics, has_new_score: bool = False) -> None:
         """Call after `save`, unless the run was cut short."""

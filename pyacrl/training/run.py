@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,8 @@ class RunOptions:
 
     @property
     def is_shown(self) -> bool:
-        shown = self.out is not None if self.progress is None else self.progress
+        is_main = threading.current_thread() is threading.main_thread()  # bars do not mix
+        shown = self.out is not None and is_main if self.progress is None else self.progress
         return checks.flag("progress", shown)
 
 

@@ -100,21 +100,25 @@ class Checkpoint:
         self.config = CONFIGS[self.algorithm](**tree["settings"])
         self.settings = dataclasses.asdict(self.config)
 
-    def arguments(self, env: EnvLike | None, policy: nn.Module | None, changes: Tree) -> Tree:
-        """For the constructor of an agent that this fits."""
-        changes = steering.with_bounds(self.config, changes)
-        encoder = changes.pop("encoder", None)
+    def require_code(self, policy: nn.Module | None, encoder: nn.Module | None) -> None:
+        for name, module in (("policy", policy), ("encoder", encoder)):
+            if not isinstance(module, nn.Module | None):
+                raise TypeError(f"{name} must be a torch.nn.Module, not {module!r}")
         if policy is None and encoder is None and self.tree["network"] == "own encoder":
             raise TypeError(
                 f"{self.path} was saved with an encoder of your own, and a checkpoint holds no "
-                "code: in Python, pass load() a module of the same shape as encoder="
+                "code: in Python, pass a module of the same shape as encoder="
             )
         if policy is None and self.tree["network"] == "own":
             raise TypeError(
                 f"{self.path} was saved with a network of your own or a changed one, and a "
-                "checkpoint holds no code: in Python, pass load() a module of the same shape as "
-                "policy="
+                "checkpoint holds no code: in Python, pass a module of the same shape as policy="
             )
+
+    def arguments(self, env: EnvLike | None, policy: nn.Module | None, changes: Tree) -> Tree:
+        """For the constructor of an agent that this fits."""
+        changes = self.config.with_bounds(changes)
+        self.require_code(policy, encoder := changes.pop("encoder", None))
         saved = dict(self.settings)
         if job_size() > 1:  # the card that it names was one rank's
             saved["device"] = saved["device"].partition(":")[0]

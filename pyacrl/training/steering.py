@@ -1,7 +1,6 @@
 """Which settings can change in mid-run, and what a change does to their schedules."""
 
 import dataclasses
-import numbers
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -31,22 +30,9 @@ def differences(old: Config, new: Config) -> set[str]:
     return {name for name, value in vars(new).items() if value != getattr(old, name)}
 
 
-def with_bounds(old: Config, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A value that passes a floor or a ceiling takes it along, unless that is given too."""
-    moved = {}
-    for name in changes.keys() & {"learning_rate", "ent_coef"}:
-        if not isinstance(value := changes[name], numbers.Real):
-            continue  # the settings' own check will say so
-        if (floor := getattr(old, f"min_{name}", None)) and 0 <= float(value) < floor:
-            moved[f"min_{name}"] = float(value) * (floor / getattr(old, name))
-        if (ceiling := getattr(old, f"max_{name}", None)) is not None and float(value) > ceiling:
-            moved[f"max_{name}"] = float(value)
-    return moved | dict(changes)
-
-
 def changed(config: ConfigType, changes: Mapping[str, Any]) -> ConfigType:
     """The checked settings of an agent that is to go on as it is."""
-    new = config.from_settings(vars(config) | with_bounds(config, changes))
+    new = config.from_settings(vars(config) | config.with_bounds(changes))
     for name in sorted(differences(config, new) - CHANGEABLE):
         advice = f"save the agent and call pyacrl.load(path, {name}=...)"
         advice = "make a new agent" if name in FIXED else advice
