@@ -171,7 +171,7 @@ class Config:
         """A new value that passes a floor or a ceiling takes it along, unless that is given too."""
         moved = {}
         for name in changes.keys() & {"learning_rate", "ent_coef"}:
-            if not isinstance(changes[name], numbers.Real) or not 0 <= (new := changes[name]):
+            if not isinstance(changes[name], numbers.Real) or not (new := changes[name]) >= 0:
                 continue  # its own check will say so
             if (floor := getattr(self, f"min_{name}", None)) and new < floor:
                 moved[f"min_{name}"] = new * (floor / getattr(self, name))

@@ -4,6 +4,8 @@ import csv
 import itertools
 import math
 import pickle
+import re
+import socket
 from pathlib import Path
 
 import gymnasium
@@ -186,3 +188,25 @@ def numbers_of_rank(rank):
     agent.log("rank", rank)
     logged = agent.learn(24).metrics.logged
     return agent.learn(48).metrics.info, logged
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_docs_callback_for_mlflow_logs_every_number(monkeypatch, tmp_path):
+    def refuse(*arguments):
+        reached.append(arguments)
+        raise OSError("this test is offline")
+
+    reached, names = [], {}
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "")  # which the block's own call replaces
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    page = (Path(__file__).parents[1] / "docs/runs.md").read_text("utf-8")
+    exec(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1], names)
+
+    mlflow, metrics = names["mlflow"], names["agent"].metrics
+    run = mlflow.last_active_run()
+    assert run.data.metrics == pytest.approx(metrics.scalars()) and not reached
+    history = mlflow.MlflowClient().get_metric_history(run.info.run_id, "eval/return")
+    assert [each.step for each in history] == [2048, 4096] and run.data.params["n_steps"] == "128"

@@ -146,8 +146,11 @@ def _require_same_run(job: Job, earlier: dict[str, Any], folder: Path) -> None:
 def _read(arguments: Sequence[str], job: Job) -> tuple[str, Job]:
     kind, keywords = type(job.settings), job.settings.env_kwargs
     hidden = [("env_kwargs", tyro.conf.Suppress[str], "")]  # it is an option of its own below
-    shown = dataclasses.make_dataclass("Settings", hidden, bases=(kind,), frozen=True, kw_only=True)
-    defaults = shown(**vars(job.settings))
+    unchecked = {"__post_init__": lambda _: None}  # until a new rate has taken its floor along
+    shown = dataclasses.make_dataclass(
+        "Settings", hidden, bases=(kind,), namespace=unchecked, frozen=True, kw_only=True
+    )
+    defaults = shown(**vars(job.settings) | {"env_kwargs": ""})
 
     def train(
         env: str = "",
@@ -189,8 +192,11 @@ def _read(arguments: Sequence[str], job: Job) -> tuple[str, Job]:
         scoring = {"seeds": seeds, "eval_episodes": eval_episodes}
         scored = {"eval_every": eval_every, "eval_env": eval_env}
         given = {"env_kwargs": keywords | dict(map(_keyword, env_kwargs))}
+        named = {k: v for k, v in vars(settings).items() if k in named_options(arguments)}
         return env, {
-            "settings": kind.from_settings(vars(settings) | given),
+            "settings": kind.from_settings(
+                vars(settings) | job.settings.with_bounds(named) | given
+            ),
             "preset": preset,
         } | logging | scoring | scored
 

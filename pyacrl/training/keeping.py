@@ -78,7 +78,10 @@ class Keeper:
                 partial.unlink()
             self._write_config()
             if is_new or not self._origin.was_saved:  # a further `learn` call is no new start
-                starts = [*read_starts(folder), {"from_step": agent.num_timesteps} | start | versions()]
+                starts = [
+                    *read_starts(folder),
+                    {"from_step": agent.num_timesteps} | start | versions(),
+                ]
                 write_atomically(folder / VERSIONS, json.dumps(starts, indent=2).encode() + b"\n")
             if not (folder / LATEST).exists():  # so a run that lacks it has lost it
                 self.save()
