@@ -229,6 +229,13 @@ def test_a_mistake_is_refused_before_any_step_or_file(options, said, tmp_path):
     assert not agent.num_timesteps and not any(tmp_path.iterdir())
 
 
+def test_an_eval_env_without_the_training_envs_normalisation_is_refused_at_once():
+    agent = pyacrl.A2C(noisy)
+    with pytest.raises(ValueError, match="no such wrapper"):
+        agent.learn(10, eval_env="CartPole-v1")
+    assert not agent.num_timesteps
+
+
 def test_a_fork_goes_on_in_a_new_folder_and_leaves_its_parent(run):
     run(f"{TRAIN} --log-every 320 --out a")
     before = contents("a")

@@ -185,7 +185,10 @@ class _Model:
         threads: int | None,
     ) -> None:
         self.tree, self._arguments = tree, (module, apply_wrapper, device, threads)
-        self.config, self.name = CONFIGS[tree["algorithm"]](**tree["settings"]), tree["env"]["name"]
+        settings = {
+            k: v for k, v in tree["settings"].items() if k != "compile"
+        }  # it is for training
+        self.config, self.name = CONFIGS[tree["algorithm"]](**settings), tree["env"]["name"]
         self.observation_space = spaces.rebuild(tree["observation_space"])
         self.action_space = spaces.rebuild(tree["action_space"])
         self.observation_layout = observation_layout(self.observation_space)

@@ -6,7 +6,7 @@ import logging
 import math
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import numpy as np
@@ -43,11 +43,11 @@ from pyacrl.training.fusion import FusedUpdate
 from pyacrl.training.inference import Player
 from pyacrl.training.keeping import Origin
 from pyacrl.training.learner import no_preparation
-from pyacrl.training.loop import Callbacks, Loop, step_count
+from pyacrl.training.loop import Callbacks, Loop
 from pyacrl.training.metrics import Metrics, Progress
 from pyacrl.training.optimizer import Loss, Optimizer
 from pyacrl.training.ranks import Ranks, job_size, join
-from pyacrl.training.run import Run, RunOptions, find_place
+from pyacrl.training.run import Run, RunOptions
 from pyacrl.training.trainer import Trainer
 from pyacrl.versions import versions
 
@@ -84,7 +84,6 @@ class Agent(Generic[ConfigType]):
         self._progress, self._learning = Progress(), threading.Lock()
         self._loop: Loop | None = None  # while it learns
         self._origin, self._is_seed_drawn = Origin(), settings.get("seed") is None
-        self._steps_ahead = 0  # of a resumed run, over those that its `learn` calls have asked for
         me = weakref.proxy(self)  # so that dropping an agent frees its memory at once
         with contextlib.ExitStack() as undo:
             with self.ranks.together("make an agent"):
@@ -319,33 +318,18 @@ class Agent(Generic[ConfigType]):
             raise RuntimeError("this agent is already learning")
         named = resume, eval_every, eval_env, eval_episodes, log_every, tensorboard, progress
         if out is None and all(each is None or each is False for each in named):
-            self._steps_ahead = 0
+            self._origin.steps_ahead = 0
             self._train(self._new_loop(steps, callback))
             return self
-        options, place = RunOptions(out, *named), None
-        steps = None if steps is None else step_count(steps)
-        reached = self.num_timesteps - (self._steps_ahead if resume else 0)
-        if out is not None:
-            folder, is_new, must_load = find_place(options, self._origin, self.ranks)
-            place = folder, is_new
-            if must_load:
-                self._resume(saving.Checkpoint(folder, self.ranks.size > 1))
-            if is_new:
-                self._progress.given, self._progress.score, reached = {}, None, self.num_timesteps
-        self._steps_ahead = 0
-        if steps is not None and reached != self.num_timesteps:  # a script that is run again
-            rollout, left = (
-                self.config.n_steps * self.config.num_envs,
-                reached + steps - self.num_timesteps,
-            )
-            self._steps_ahead, steps = max(-left, 0) // rollout * rollout, max(left, 0)
-        loop = self._new_loop(steps, callback)
-        Run(self, options, self._progress).go(loop, self._train, self._origin, place)
+        run = Run(self, RunOptions(out, *named), self._progress, self._origin)
+        left = run.find_place(steps, self._resume)
+        run.go(self._new_loop(left, callback), self._train)
         return self
 
     def log(self, name: str, value: Any) -> None:
         """Reports a number of your own, from a loss or a callback, as `metrics.logged[name]`."""
-        self.trainer.current.learner.logbook.add(name, value)
+        add: Callable[[str, Any], None] = self.trainer.current.learner.logbook.add
+        (torch.compiler.disable(add) if torch.compiler.is_compiling() else add)(name, value)
 
     def configure(self, **changes: Any) -> Self:
         """Changes settings from the next update on, between `learn` calls or in a callback.
@@ -361,7 +345,7 @@ class Agent(Generic[ConfigType]):
                 self._loop.follow(new)
             for name in steering.differences(old, new):
                 progress.given.setdefault(name, getattr(old, name))
-            progress.restart(steering.restarted(old, changes, not self._steps_ahead))
+            progress.restart(steering.restarted(old, changes, not self._origin.steps_ahead))
             self._config = new
             self.trainer.new_settings |= {k: getattr(new, k) for k in changes.keys() - {"verbose"}}
             self.trainer.learner.refresh()

@@ -42,6 +42,7 @@ class Origin:
     path: Path | None = None
     checksum: str | None = None
     was_saved: bool = False
+    steps_ahead: int = 0  # of a resumed run, over those that its `learn` calls have asked for
 
     def note(self, path: Path, checksum: str | None, was_saved: bool = False) -> None:
         self.path, self.checksum, self.was_saved = path, checksum, was_saved

@@ -14,9 +14,9 @@ from pyacrl.files import PathLike
 from pyacrl.records import display, stopping
 from pyacrl.records.folder import CONFIG, require_resumable, require_unused, seed_runs
 from pyacrl.training.keeping import Keeper, Origin
-from pyacrl.training.loop import Loop
+from pyacrl.training.loop import Loop, step_count
 from pyacrl.training.metrics import Metrics, Progress
-from pyacrl.training.ranks import Ranks
+from pyacrl.training.saving import Checkpoint
 from pyacrl.training.scoring import Scorer
 
 _EPISODES = 100
@@ -63,55 +63,57 @@ class RunOptions:
         return checks.flag("progress", shown)
 
 
-def find_place(options: RunOptions, origin: Origin, ranks: Ranks) -> tuple[Path, bool, bool]:
-    """Rank 0's folder, whether its run is new, and whether the agent must first load that."""
-    assert options.out is not None
-    folder, found = Path(options.out), None
-    with ranks.together("find a run's folder"):
-        if ranks.rank == 0:
-            is_own = origin.is_latest_of(folder)
-            if (folder / CONFIG).exists() and (is_own or options.resume):
-                require_resumable(folder)
-                if seed_runs(folder):
-                    raise FileExistsError(f"{folder} holds several seeds: name the folder of one")
-                found = folder, False, not is_own and (folder / LATEST).exists()
-            else:
-                require_unused(folder, "pass resume=True")
-                found = folder, True, False
-        found = ranks.collect("sharing a run's folder", found)[0]
-    assert found is not None
-    return found
-
-
 class Run:
     """`agent` is an `Agent`, which lends it the parts that it keeps to itself."""
 
-    def __init__(self, agent: Any, options: RunOptions, progress: Progress) -> None:
+    def __init__(self, agent: Any, options: RunOptions, progress: Progress, origin: Origin) -> None:
         self._agent, self._options, self._ranks = agent, options, agent.ranks
+        self._progress, self._origin, self._is_new = progress, origin, False
+        self._folder: Path | None = None  # rank 0's
         self._scorer: Scorer | None = None
         self._keeper: Keeper | None = None
         if options.episodes:
             parts = agent.evaluate, options.eval_env, options.episodes, progress, agent.ranks
             self._scorer = Scorer(*parts)
 
-    def go(
-        self,
-        loop: Loop,
-        train: Callable[[Loop], None],
-        origin: Origin,
-        place: tuple[Path, bool] | None,
-    ) -> None:
+    def find_place(self, steps: int | None, load: Callable[[Checkpoint], None]) -> int | None:
+        """Has the agent `load` any run that it is to go on with. Returns the steps left to take."""
+        options, origin, progress, ranks = self._options, self._origin, self._progress, self._ranks
+        steps = None if steps is None else step_count(steps)
+        reached = progress.steps
+        if options.out is not None:
+            with ranks.together("find a run's folder"):
+                own = None if ranks.rank else _state_of(Path(options.out), origin, options.resume)
+                found: Any = ranks.collect("sharing a run's folder", own)[0]
+            self._folder, self._is_new, must_load = found
+            if self._is_new:
+                progress.given, progress.score = {}, None
+            elif options.resume:
+                reached -= origin.steps_ahead
+            if must_load:
+                load(Checkpoint(found[0], ranks.size > 1))
+        origin.steps_ahead = 0
+        if steps is None:
+            return None
+        config, left = self._agent.config, reached + steps - progress.steps
+        rollout = config.n_steps * config.num_envs
+        origin.steps_ahead = max(-left, 0) // rollout * rollout
+        return max(left, 0)
+
+    def go(self, loop: Loop, train: Callable[[Loop], None]) -> None:
         """Up to the goal or a stop. However it ends, a folder gets the agent."""
         agent, options, scorer, ranks = self._agent, self._options, self._scorer, self._ranks
         with contextlib.ExitStack() as stack:
-            stop = stopping.Stop() if place is None else stack.enter_context(stopping.listening())
+            stop = stack.enter_context(stopping.listening()) if self._folder else stopping.Stop()
             with ranks.together("start a run"):
                 ranks.require_same({"eval_every": options.eval_every})
                 if scorer and ranks.rank == 0:
                     scorer.require_env(agent.trainer, options.eval_every is not None)
-                if place and ranks.rank == 0:
-                    self._keeper = Keeper(agent, origin, place[0].absolute(), self._as_config())
-                    stack.enter_context(self._keeper.opened(place[1], self._start()))
+                if self._folder and ranks.rank == 0:
+                    self._keeper = Keeper(
+                        agent, self._origin, self._folder.absolute(), self._as_config()
+                    )
+                    stack.enter_context(self._keeper.opened(self._is_new, self._start()))
             with contextlib.ExitStack() as shown:
                 show: Callable[[Metrics], None] = lambda _: None  # noqa: E731
                 if options.is_shown and ranks.rank == 0:
@@ -199,3 +201,15 @@ class Run:
         agent = self._agent
         used = {"device": str(agent.device), "engine": agent.engine}
         return used | {"env": agent.trainer.batch.name, "code": agent.own_code()}
+
+
+def _state_of(folder: Path, origin: Origin, resumes: bool) -> tuple[Path, bool, bool]:
+    """The folder, whether its run is new, and whether the agent must first load that."""
+    is_own = origin.is_latest_of(folder)
+    if not ((folder / CONFIG).exists() and (is_own or resumes)):
+        require_unused(folder, "pass resume=True")
+        return folder, True, False
+    require_resumable(folder)
+    if seed_runs(folder):
+        raise FileExistsError(f"{folder} holds several seeds: name the folder of one")
+    return folder, False, not is_own and (folder / LATEST).exists()

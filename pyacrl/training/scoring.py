@@ -47,6 +47,7 @@ class Scorer:
             elif is_on_the_way:
                 raise ValueError(f"eval_env is the very env that is trained on, {_NEEDS_ENV}")
             require_same_spaces(batch, own)
+            batch.require_wrappers_for(own.statistics())
 
     def watch(self, loop: Loop, period: int) -> Callable[[Metrics], None]:
         """A callback that scores after every `period` steps, and at the goal."""
