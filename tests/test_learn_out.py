@@ -93,6 +93,16 @@ def test_scoring_and_keeping_change_no_bit(case, tmp_path):
     assert train(out=tmp_path, **scoring).equal(train())
 
 
+def test_the_workers_of_a3c_rest_for_a_score():
+    def note(metrics):
+        if metrics.evaluation:
+            seen.append((metrics.steps, 32 * int(agent.optimizer.steps[0])))
+
+    agent, seen = pyacrl.A3C("CartPole-v1", **SEEDED), []
+    agent.learn(960, note, eval_every=320, eval_episodes=1)
+    assert seen == [(320, 320), (640, 640), (960, 960)]
+
+
 def test_a_callback_can_stop_at_a_score_and_any_stop_is_scored(tmp_path):
     agent = pyacrl.A2C("CartPole-v1", **SEEDED)
     agent.learn(10**6, lambda metrics: metrics.evaluation is None, eval_every=90, eval_episodes=2)

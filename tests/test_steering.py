@@ -326,25 +326,28 @@ def test_a_normaliser_refuses_what_it_cannot_take():
     assert not own.is_fitted
 
 
-def in_millimetres():
+def off_centre():
     space = Box(-np.inf, np.inf, (4,))
     env = gymnasium.make("CartPole-v1", max_episode_steps=100)
-    return gymnasium.wrappers.TransformObservation(env, lambda x: 1000 * x + 5000, space)
+    return gymnasium.wrappers.TransformObservation(env, lambda x: 5 * x + 2, space)
 
 
-def test_a_cloned_policy_survives_its_first_update():
+@pytest.mark.parametrize("is_fitted", [True, False])
+def test_a_cloned_policy_survives_its_first_update_only_with_a_fitted_normaliser(is_fitted):
     states = np.random.default_rng(0).normal(0, [0.5, 0.5, 0.05, 0.5], (1000, 4))
-    observations, actions = 1000 * states + 5000, torch.tensor(states @ [0, 0, 4, 1] > 0).long()
-    agent = pyacrl.PPO(in_millimetres, normalize=True, n_steps=256, n_epochs=4, seed=0)
-    agent.normalizer.fit(observations).freeze()
+    observations, actions = 5 * states + 2, torch.tensor(states @ [0, 0, 4, 1] > 0).long()
+    agent = pyacrl.PPO(off_centre, normalize=True, n_steps=256, n_epochs=4, seed=0)
+    if is_fitted:
+        agent.normalizer.fit(observations).freeze()
     features = torch.as_tensor(agent.normalizer(observations))
     optimizer = torch.optim.Adam(agent.policy.parameters(), 0.01)
-    for _ in range(40):
+    for _ in range(100):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(agent.policy(features)[0], actions).backward()
         optimizer.step()
-    assert agent.evaluate(3).mean == agent.learn(256).evaluate(3).mean == 100
-    assert agent.metrics.episode_return == 100
+    assert agent.evaluate(3).mean == 100
+    agreement = np.mean(agent.learn(256).predict(observations) == actions.numpy())
+    assert agreement > 0.95 and agent.evaluate(3).mean == 100 if is_fitted else agreement < 0.9
 
 
 def steer_one_rank(rank, device, engine):

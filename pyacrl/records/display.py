@@ -3,12 +3,10 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from rich.console import Console
-
-T = TypeVar("T")
 
 _LINE_PERIOD = 10.0  # seconds
 
@@ -32,19 +30,6 @@ def figures(named: Mapping[str, float]) -> list[str]:
     """A success rate comes first. No name can steer the terminal."""
     items = sorted(named.items(), key=lambda item: "success" not in item[0])
     return [f"{name if name.isprintable() else ascii(name)} {x:.4g}" for name, x in items]
-
-
-def now_and_then(show: Callable[[T], None]) -> Callable[[T], None]:
-    """An iteration can take less time than showing it does."""
-    due = 0.0
-
-    def show_if_due(metrics: T) -> None:
-        nonlocal due
-        if (now := time.monotonic()) >= due:
-            due = now + 0.1
-            show(metrics)
-
-    return show_if_due
 
 
 @contextlib.contextmanager

@@ -131,7 +131,8 @@ class AsyncTrainer(Trainer):
             for iteration in threads.reports():
                 with self.turn:
                     loop.count(self._with_logged(iteration))
-                if not (goes_on := loop.announce()) or (loop.callbacks and self._marks() != marks):
+                goes_on = loop.announce(calls_back := loop.calls_back())
+                if not goes_on or (calls_back and self._marks() != marks):
                     break
             if not threads.errors:
                 threads.stop(math.inf)

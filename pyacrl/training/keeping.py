@@ -6,7 +6,7 @@ import json
 import math
 import time
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -88,33 +88,35 @@ class Keeper:
                 self.save()
             yield
 
-    def watch(self, goal: int, test: str | None) -> Callable[[Metrics], None]:
-        """The callback. With a `test`, the best checkpoint is that of the best score in it."""
-        period = self._options["log_every"] or max(min(goal // 100, max(goal // 1000, 100_000)), 1)
-        next_row, next_look = (self._agent.num_timesteps // period + 1) * period, 0.0
+    def begin(self, goal: int, test: str | None) -> None:
+        """With a `test`, the best checkpoint is that of the best score in it."""
+        usual = max(min(goal // 100, max(goal // 1000, 100_000)), 1)
+        self._period: int = self._options["log_every"] or usual
+        self._plan_row(self._agent.num_timesteps)
         self._is_scored, self._best = test is not None, self._best_so_far(test)
         if self._agent.num_timesteps < goal:
             (self._folder / SCORE).unlink(missing_ok=True)  # it was an earlier policy's
         now = time.monotonic()
         self._due = {BEST: now + _USUAL_SAVE / _SAVE_SHARE, LATEST: now + _SAVE_PERIOD}
 
-        def keep(metrics: Metrics) -> None:  # an iteration can take as little as 30 microseconds
-            nonlocal next_row, next_look
-            if metrics.logged:
-                own = {name: (value, 1) for name, value in metrics.logged.items()}
-                self._logged = logbook.added(self._logged, own)
-            if metrics.steps >= next_row or metrics.evaluation is not None:
-                next_row = (metrics.steps // period + 1) * period
-                self._write_row(metrics)
-                is_best = not self._is_scored and metrics.episode_return >= self._best
-                if is_best and self._save_if_due(BEST, 0):
-                    self._best = metrics.episode_return
-            if (now := time.monotonic()) >= next_look:
-                next_look = now + 0.1
-                self._log.flush()
-                self._save_if_due(LATEST, _SAVE_PERIOD)
+    def has_news(self, metrics: Metrics) -> bool:
+        """Whether `keep` has anything to do."""
+        return metrics.steps >= self._next_row or bool(metrics.logged or metrics.evaluation)
 
-        return keep
+    def keep(self, metrics: Metrics) -> None:
+        own = {name: (value, 1) for name, value in metrics.logged.items()}
+        self._logged = logbook.added(self._logged, own)
+        if metrics.steps >= self._next_row or metrics.evaluation is not None:
+            self._plan_row(metrics.steps)
+            self._write_row(metrics)
+            is_best = not self._is_scored and metrics.episode_return >= self._best
+            if is_best and self._save_if_due(BEST, 0):
+                self._best = metrics.episode_return
+
+    def flush(self) -> None:
+        """Call now and then."""
+        self._log.flush()
+        self._save_if_due(LATEST, _SAVE_PERIOD)
 
     def keep_if_best(self, metrics: Metrics) -> None:
         """A callback, to come before any that may change the agent."""
@@ -142,6 +144,9 @@ class Keeper:
         score = {"steps": self._agent.num_timesteps, "mean": result.mean}
         text = json.dumps(score | {"returns": result.returns.tolist(), "info": info})
         write_atomically(self._folder / SCORE, text.encode())
+
+    def _plan_row(self, steps: int) -> None:
+        self._next_row = (steps // self._period + 1) * self._period
 
     def _write_row(self, metrics: Metrics) -> None:
         """Logged numbers are means since the last row, so that none falls between two."""

@@ -31,6 +31,8 @@ class Loop:
             raise TypeError(f"callback must be a function of the metrics, not {callback!r}")
         self.is_speaker = True  # of the ranks
         self.next_rest: float = math.inf  # a step at which a callback needs the weights at rest
+        # If it is set, the callbacks have nothing to do in the iterations where this is False.
+        self.is_due: Callable[[Metrics], bool] | None = None
         self._log = log
         self.start_clock()
 
@@ -47,12 +49,20 @@ class Loop:
         steps = self.progress.steps + iteration.steps - self._first_step
         self.progress.count(iteration, steps / (self._now - self._start))
 
-    def announce(self) -> bool:
+    def calls_back(self) -> bool:
+        """Whether the latest iteration goes to any callback. Handing over control takes time."""
+        if self.is_due is None or self.progress.metrics is None:
+            return bool(self.callbacks)
+        return self.progress.steps >= min(self.next_rest, self.goal) or self.is_due(
+            self.progress.metrics
+        )
+
+    def announce(self, calls_back: bool) -> bool:
         """Shows the latest metrics to the user. False if a callback asks to stop."""
         metrics = self.progress.metrics
         assert metrics is not None
         goes_on, log = True, self._log
-        for callback in self.callbacks:
+        for callback in self.callbacks if calls_back else ():
             verdict = callback(metrics)
             if verdict is not None and verdict is not True and _is_false(verdict):
                 goes_on = False

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from pyacrl.training.saving import Checkpoint
 from pyacrl.training.scoring import Scorer
 
 _EPISODES = 100
+_LOOK_PERIOD = 0.1  # seconds between two updates of the bar and the files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,23 +132,31 @@ class Run:
     ) -> None:
         """The user's see the score, and the folder gets what they log."""
         scorer, keeper, period = self._scorer, self._keeper, self._options.eval_every
-        test = scorer.test if scorer and period else None
-        if scorer and period:
-            loop.callbacks[:0] = [
-                scorer.watch(loop, period),
-                *([keeper.keep_if_best] if keeper else []),
-            ]
-        keep = keeper and keeper.watch(loop.goal, test)
-        show_if_due = display.now_and_then(show)
+        next_look = 0.0
+
+        def is_due(metrics: Metrics) -> bool:  # an iteration can take as little as 30 microseconds
+            has_news = keeper is not None and keeper.has_news(metrics)
+            return has_news or bool(stop.asked) or time.monotonic() >= next_look
 
         def watch(metrics: Metrics) -> bool:
-            if keep:
-                keep(metrics)
-            (show_if_due if metrics.evaluation is None else show)(metrics)
+            nonlocal next_look
+            if keeper and keeper.has_news(metrics):
+                keeper.keep(metrics)
+            if (now := time.monotonic()) >= next_look or metrics.evaluation is not None:
+                next_look = now + _LOOK_PERIOD
+                show(metrics)
+                if keeper:
+                    keeper.flush()
             return not stop.asked
 
-        if self._options.out is not None or self._options.is_shown:
-            loop.callbacks.append(watch)
+        if not loop.callbacks:
+            loop.is_due = is_due
+        if keeper:
+            keeper.begin(loop.goal, scorer.test if scorer and period else None)
+        if scorer and period:
+            best = [keeper.keep_if_best] if keeper else []
+            loop.callbacks[:0] = [scorer.watch(loop, period), *best]
+        loop.callbacks.append(watch)
 
     def _train(self, loop: Loop, train: Callable[[Loop], None], stop: stopping.Stop) -> None:
         try:

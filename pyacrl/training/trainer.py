@@ -177,11 +177,11 @@ class Trainer:
     def _announce(self, loop: Loop) -> bool:
         """False if a callback on any rank asks to stop."""
         learner, optimizer = self.learner, self.learner.optimizer
-        if loop.callbacks:
+        if calls_back := loop.calls_back():
             with self.turn:
                 self.collector.pause()
-        goes_on = loop.announce()
-        if loop.callbacks and goes_on:
+        goes_on = loop.announce(calls_back)
+        if calls_back and goes_on:
             with self.turn:
                 learner.refresh()
                 self.collector.resume()
