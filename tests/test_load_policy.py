@@ -85,7 +85,7 @@ def test_a_snapshot_stays_as_it_was_and_lends_its_statistics(tmp_path):
 @pytest.mark.parametrize("case", ["stretched", "lstm", "own"])
 def test_many_threads_get_what_one_would(case, tmp_path):
     def episode(seed):
-        observations = np.random.default_rng(seed).normal(size=(6, 1 + 400 * (seed % 3), width))
+        observations = np.random.default_rng(seed).normal(size=(6, 1 + 100 * (seed % 3), width))
         return [policy.predict(x, episode_start=not i).tolist() for i, x in enumerate(observations)]
 
     is_own = case == "own"

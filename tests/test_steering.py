@@ -187,17 +187,14 @@ def test_a_change_in_a_callback_equals_loading_with_it_and_a_checkpoint_keeps_it
 
 
 def test_the_workers_of_a3c_take_up_a_change_and_a_new_budget(engine):
-    def steer(metrics):
-        seen.append(metrics.learning_rate)
-        if len(seen) == 1:
-            agent.configure(learning_rate=0.0, total_steps=64 * 400)
+    def lower_until_seen(metrics):
+        agent.configure(learning_rate=0.0)
+        return metrics.learning_rate != 0
 
-    agent, seen = (
-        pyacrl.A3C("CartPole-v1", num_workers=2, engine=engine, total_steps=64, **SMALL),
-        [],
-    )
-    agent.configure(total_steps=10**9).learn(callback=steer)
-    assert seen[0] == 7e-4 and seen[-1] == 0 and agent.num_timesteps == 64 * 400
+    agent = pyacrl.A3C("CartPole-v1", num_workers=2, engine=engine, total_steps=64, **SMALL)
+    assert agent.learn(callback=lambda _: agent.configure(total_steps=640)).num_timesteps == 640
+    before = weights(agent.learn(10**7, lower_until_seen))
+    assert agent.num_timesteps < 10**7 and weights(agent.learn(640)).equal(before)
 
 
 @pytest.mark.parametrize(
