@@ -34,8 +34,14 @@ SHARED: dict[str, Any] = {
     "normalize": True,
 }
 TASKS: dict[str, tuple[Any, dict[str, Any]]] = {
-    "cartpole": (positions_only, {"total_steps": 300_000, "gamma": 0.98, "sequence_length": 16}),
-    "repeat-previous": (repeat_previous, {"total_steps": 100_000, "gamma": 0.5}),
+    "cartpole": (
+        positions_only,
+        {"total_steps": 300_000, "gamma": 0.98, "sequence_length": 16, "shared": False},
+    ),
+    "repeat-previous": (
+        repeat_previous,
+        {"total_steps": 300_000, "gamma": 0.5, "learning_rate": 1e-2},
+    ),
     "key-door": (
         key_door.make,
         {"total_steps": 1_000_000, "n_epochs": 4, "ent_coef": 0.01, "vectorization_mode": "jit"},
@@ -56,11 +62,12 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
+    seeds = range(100, 100 + args.seeds)  # not those that the settings were chosen on
     for task in args.tasks:
         env, tuned = TASKS[task]
         for policy in args.policies:
             settings = SHARED | tuned | POLICIES[policy] | {"threads": args.threads}
-            agents = (pyacrl.PPO(env, seed=seed, **settings) for seed in range(args.seeds))
+            agents = (pyacrl.PPO(env, seed=seed, **settings) for seed in seeds)
             scores = [agent.learn().evaluate(100).mean for agent in agents]
             each = " ".join(f"{score:.3g}" for score in scores)
             print(f"{task} {policy}: median {statistics.median(scores):.3g}; {each}", flush=True)
