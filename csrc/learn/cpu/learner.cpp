@@ -44,7 +44,9 @@ class CpuLearner final : public Learner {
   }
 
  private:
-  static constexpr Index kPasses = 3;  // the cost of a gradient, in forward passes
+  static constexpr Index kMostTasks = 40;
+  static constexpr double kLongTask = 2e5;  // nanoseconds
+  static constexpr Index kPasses = 3;       // the cost of a gradient, in forward passes
 
   // Threads write these side by side, so each has a cache line of its own.
   struct alignas(64) Squares {
@@ -148,11 +150,14 @@ class CpuLearner final : public Learner {
   // Towers are the cheapest cut, since they share no weights. Each further shard costs a partial
   // gradient to write and add, so it gets a few tiles at the least.
   Index count_shards(Index items) const {
-    const Index rows = items * steps();
-    const Index fewest = network_.tower_count() == 1 && rows >= 128 && items > 1 ? 2 : 1;
+    const Index rows = items * steps(), towers = network_.tower_count();
+    const Index fewest = towers == 1 && rows >= 128 && items > 1 ? 2 : 1;
+    Index shards = least(rows / (5 * kTileRows), 16);
+    // Long tasks are cut finer, so that 16 cores take 2.5 each, and none waits long for a late one.
+    if (network_.forward_cost(kPasses * rows) > kMostTasks * kLongTask)
+      shards = std::max(shards, least(rows / (2 * kTileRows), kMostTasks / towers));
     // With fewer sequences side by side, a step would wait for its weights.
-    const Index most = has_memory() ? least(items / 8, 16) : 16;
-    return std::max(least(rows / (5 * kTileRows), most), fewest);
+    return std::max(has_memory() ? least(shards, items / 8) : shards, fewest);
   }
 
   CpuNetwork& network_;

@@ -3,7 +3,7 @@
 namespace pyacrl {
 namespace {
 
-constexpr Index kGroupWeights = 16384;
+constexpr Index kGroupWeights = 8192;
 
 bool was_interrupted(const Executor& executor) {
   return executor.interrupt && executor.interrupt->raised();
