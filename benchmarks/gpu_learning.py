@@ -13,16 +13,23 @@ TASKS: dict[str, tuple[float, dict[str, Any]]] = {
     "CartPole-v1": (475, {"total_steps": 4_000_000, "learning_rate": 2e-3, "gamma": 0.99}),
     "Pendulum-v1": (-200, {"total_steps": 5_000_000, "learning_rate": 3e-3, "gamma": 0.98}),
 }
-VARIANTS = [("fused", "float32"), ("fused", "tf32"), ("torch", "float32"), ("torch", "bf16")]
+VARIANTS: list[dict[str, Any]] = [
+    {"engine": "fused", "precision": "float32"},
+    {"engine": "fused", "precision": "tf32"},
+    {"engine": "fused", "precision": "tf32", "recurrent": "gru", "activation": "elu"},
+    {"engine": "fused", "precision": "tf32", "activation": "gelu", "layer_norm": True},
+    {"engine": "torch", "precision": "float32"},
+    {"engine": "torch", "precision": "bf16"},
+]
 
 
 def main(device: str = "cuda") -> int:
     missed = 0
     for env, (goal, tuned) in TASKS.items():
-        for engine, precision in VARIANTS:
-            settings = SHAPE | tuned | {"engine": engine, "precision": precision, "device": device}
+        for variant in VARIANTS:
+            settings = SHAPE | tuned | variant | {"device": device}
             scores, seconds = [], []
-            for seed in range(SEEDS if engine == "fused" else 1):
+            for seed in range(SEEDS if variant["engine"] == "fused" else 1):
                 agent = pyacrl.PPO(
                     env, seed=seed, normalize=True, learning_rate_schedule="linear", **settings
                 )
@@ -33,7 +40,7 @@ def main(device: str = "cuda") -> int:
             score = statistics.median(scores)
             missed += score < goal
             print(
-                f"{env} {engine} {precision}: return {score:.1f} (goal {goal}) after "
+                f"{env} {variant}: return {score:.1f} (goal {goal}) after "
                 f"{agent.num_timesteps:,} steps in {statistics.median(seconds):.2f} s"
             )
     return min(missed, 1)

@@ -16,7 +16,7 @@ COPY_BYTES = {"cuda": 2**30, "cpu": 2**24}
 GAE_POOL_BYTES = {"cuda": 2**28, "cpu": 2**20}
 # Rewards, values and terminated are read; advantages and returns are written.
 GAE_BYTES_PER_STEP = 4 + 4 + 1 + 4 + 4
-WARM_UP_ROLLOUTS = 3  # pyacrl captures its CUDA graphs during these
+WARM_UP_ROLLOUTS = 4  # pyacrl compiles and captures its CUDA graphs during these
 
 
 def _device_clock(job: Job, device: str) -> Timer:
@@ -83,7 +83,7 @@ def gae(n_steps: int, num_envs: int, device: str) -> Timer:
     return timer
 
 
-def ppo(workload: Workload, device: str, engine: str, precision: str) -> Timer:
-    job = with_pyacrl.ppo(workload, device=device, engine=engine, precision=precision)
+def ppo(workload: Workload, device: str, engine: str, precision: str, **others: Any) -> Timer:
+    job = with_pyacrl.ppo(workload, device=device, engine=engine, precision=precision, **others)
     job(WARM_UP_ROLLOUTS)
     return wall_clock(job)

@@ -2,18 +2,13 @@
 
 import argparse
 import statistics
-import sys
-from pathlib import Path
 from typing import Any
 
 import gymnasium
 
 import pyacrl
-
-sys.path[:0] = [str(Path(__file__).parents[1] / name) for name in ("examples", "examples/envs")]
-
-import key_door
-from recurrent_cartpole import positions_only
+from examples.envs import key_door
+from examples.recurrent_cartpole import positions_only
 
 
 def repeat_previous() -> gymnasium.Env[Any, Any]:

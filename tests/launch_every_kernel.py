@@ -39,6 +39,25 @@ pyacrl.PPO(
     engine="fused",
 ).learn(1)
 
+for cell, activation in [("lstm", "elu"), ("gru", "silu"), ("mingru", "gelu")]:
+    pyacrl.PPO(
+        pyacrl.make_vec("Pendulum-v1", 37, max_episode_steps=2, device="cuda"),
+        n_steps=5,
+        sequence_length=3,
+        batch_size=150,
+        n_epochs=1,
+        recurrent=cell,
+        recurrent_size=20,
+        recurrent_layers=2,
+        hidden=(33,),
+        activation=activation,
+        layer_norm=cell != "gru",
+        shared=cell == "lstm",
+        precision="tf32" if cell == "gru" else "float32",
+        cuda_graphs=False,
+        engine="fused",
+    ).learn(1)
+
 
 def stretched_and_clipped():
     env = wrappers.RescaleAction(

@@ -4,7 +4,6 @@ import copy
 import pickle
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
@@ -47,6 +46,7 @@ def test_only_the_critic_sees_its_keys(has_image, recurrent, tmp_path):
         agent.value(seen)
 
     if has_image == bool(recurrent):
+        onnxruntime = pytest.importorskip("onnxruntime")
         pyacrl.export_onnx(agent, tmp_path / "policy.onnx")
         inputs = {f"observation.{key}": value[None] for key, value in seen.items()}
         if recurrent:
