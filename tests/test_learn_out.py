@@ -288,12 +288,13 @@ def test_an_eval_env_is_imported_only_when_it_is_named(run, own_module):  # noqa
 
 def keep_on_rank(rank, folder):
     def make():
-        return pyacrl.A2C("CartPole-v1", **SMALL)
+        agent = pyacrl.A2C("CartPole-v1", **SMALL)
+        return agent if rank else agent.configure(vf_coef=0.1)
 
     seen, options = [], {"out": folder, "resume": True, "eval_every": 64, "eval_episodes": 2}
     make().learn(64, seen.append, **options)
     agent = make().learn(128, seen.append, **options)
-    whole = pyacrl.A2C("CartPole-v1", seed=agent.config.seed, **SMALL).learn(128)
+    whole = pyacrl.A2C("CartPole-v1", seed=agent.config.seed, vf_coef=0.1, **SMALL).learn(128)
     assert weights(agent).equal(weights(whole))
     with pytest.raises((FileExistsError, RuntimeError), match="holds a run"):
         make().learn(out=folder)

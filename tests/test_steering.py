@@ -1,7 +1,9 @@
 """`configure`, the schedules and the normaliser that users fit."""
 
 import copy
+import functools
 import math
+import warnings
 
 import gymnasium
 import numpy as np
@@ -10,8 +12,10 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from oracle import NoiseEnv, ReferenceLearner, flat_weights, relative_error
 from sameness import weights
+from test_device_placement import kernel_calls  # noqa: F401
 from test_engines import learn_and_recall_batches
 from test_native_network import CLIP, ENVS, RATE, STEPS, Rig
+from test_numbers import logging_agent
 
 import pyacrl
 from pyacrl.config import CONFIGS
@@ -219,6 +223,20 @@ def test_a_refused_change_is_named_and_changes_nothing(changes, error, said):
     assert agent.config is before and agent.configure(n_steps=16).config == before
 
 
+@pytest.mark.cuda
+def test_an_adaptive_rate_adds_no_wait_for_the_card(engine, recwarn):
+    settings = SMALL | ADAPTIVE | {"engine": engine, "device": "cuda"}
+    agent = pyacrl.PPO("Pendulum-v1", **settings).learn(192)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        recwarn.clear()
+        warnings.simplefilter("always")
+        agent.learn(5 * 64)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(each.message) for each in recwarn) == 5 + 1
+
+
 def test_a_rate_below_the_floor_takes_the_floor_along(run, tmp_path):
     agent = pyacrl.A2C("CartPole-v1", learning_rate=0.02, min_learning_rate=0.001)
     agent.save(tmp_path / "a")
@@ -241,6 +259,33 @@ def test_only_ppo_adapts_and_no_change_runs_a_schedule_past_zero():
 
 def test_every_changeable_name_is_a_setting():
     assert {name for kind in CONFIGS.values() for name in vars(kind())} >= steering.CHANGEABLE
+
+
+def test_steering_and_logging_never_read_the_device_in_an_update(engine, kernel_calls):  # noqa: F811
+    settings = SMALL | ADAPTIVE | {"ent_coef": 0.1, "ent_coef_schedule": "linear", "n_epochs": 2}
+    settings |= {"device": "meta", "cuda_graphs": False}  # whose tensors hold nothing to read
+    make = pyacrl.PPO if engine == "fused" else functools.partial(logging_agent, pyacrl.PPO)
+    agent = make("CartPole-v1", **settings).configure(learning_rate=0.1, vf_coef=0.1)
+    trainer = agent.trainer
+    trainer.collector.begin()
+    trainer.collector.collect(trainer.learner.graphs)
+    assert trainer.learner.steer(0) is None
+    trainer.learner.learn()
+    assert {"fused": "update", "torch": "plan_step"}[engine] in {name for name, _ in kernel_calls}
+
+
+def test_a_graph_is_dropped_for_every_change_that_it_may_hold(engine):
+    def outlasts(agent, **changes):
+        captured = agent.trainer.learner.graphs.captured
+        captured["update"] = None
+        agent.configure(**changes)
+        return "update" in captured
+
+    agent = pyacrl.PPO("CartPole-v1", engine=engine)
+    assert outlasts(agent, learning_rate=0.1, clip_range=0.1)
+    for name in ("ent_coef", "vf_coef", "max_grad_norm", "optimizer_eps", "n_epochs", "batch_size"):
+        assert not outlasts(agent, **{name: CHANGES[name]})
+    assert not outlasts(logging_agent(pyacrl.PPO), learning_rate=0.1)  # its loss may read anything
 
 
 @pytest.mark.cuda

@@ -499,7 +499,7 @@ class Agent(Generic[ConfigType]):
             self._config = before
             error.add_note(f"while resuming from {saved.path}")
             raise
-        self._evaluation_seed, self.trainer.new_settings = seeds.evaluation, {}
+        self._evaluation_seed = seeds.evaluation
 
     def _go_on_from(self, saved: saving.Checkpoint, changes: dict[str, Any]) -> None:
         self.load_state_dict(saved.tree)

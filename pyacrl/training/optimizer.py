@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pyacrl.arrays import FLOAT32, FLOAT64
+from pyacrl.arrays import FLOAT32, FLOAT64, Array
 from pyacrl.config import Config
 from pyacrl.networks import fused
 from pyacrl.rollout.buffer import RolloutBuffer
@@ -97,9 +97,9 @@ class Optimizer:
                 self._steering[i] = value
 
     @property
-    def learning_rate(self) -> float:
-        """That of the latest step. On a GPU this waits for it."""
-        return float(self._schedule[0])
+    def current_rate(self) -> Array:
+        """That of the latest step, as an array of one number where the steps are taken."""
+        return self._schedule[:1]
 
     @property
     def ent_coef(self) -> float | Tensor:

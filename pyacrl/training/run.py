@@ -85,6 +85,7 @@ class Run:
         reached = progress.steps
         if options.out is not None:
             with ranks.together("find a run's folder"):
+                self._agent.trainer.share_settings()  # so that they all resume alike
                 own = None if ranks.rank else _state_of(Path(options.out), origin, options.resume)
                 found: Any = ranks.collect("sharing a run's folder", own)[0]
             self._folder, self._is_new, must_load = found

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pyacrl import native
-from pyacrl.arrays import Array, to_tensor
+from pyacrl.arrays import Array, library_of, to_tensor
 from pyacrl.config import Config, EpisodicConfig
 from pyacrl.envs.batch import EnvBatch
 from pyacrl.rollout.collector import Collector
@@ -64,7 +64,7 @@ class Trainer:
         )
         loop.is_speaker = ranks.rank == 0
         with ranks.together("learn"), contextlib.ExitStack() as undo:
-            self._share_settings()
+            self.share_settings()
             ranks.require_same({"the step count": progress.steps, "the last step": loop.goal})
             # Rank 0 may save in a callback, and cannot then ask the others for their envs.
             is_watched = ranks.collect("comparing callbacks", bool(loop.callbacks))[0]
@@ -102,13 +102,19 @@ class Trainer:
                         learner.iterate(batch.core, batch.observations, batch.finals)
                     else:
                         measured = learner.learn()
-                    report, infos, logged = self._report()
-                    rate = learner.optimizer.learning_rate if set_rate is None else set_rate
+                    report, infos, logged = self._report(set_rate is None)
+                    rate = report["learning_rate"] if set_rate is None else set_rate
                     steps *= self._ranks.size
                     count(Iteration(steps, rate, set_rate is None, report, measured, infos, logged))
         except Exception as error:
             error.add_note(f"while training on {batch.name}")
             raise
+
+    def share_settings(self) -> None:
+        """What any rank has configured holds for all."""
+        if self._ranks.size > 1 and (changes := steering.agreed(self._ranks, self.new_settings)):
+            self.learner.algorithm.configure(**changes)
+        self.new_settings, self.has_new_statistics = {}, False
 
     def state_dict(self) -> dict[str, Any]:
         learner, own = self.learner, self.collector.state_dict()
@@ -152,9 +158,16 @@ class Trainer:
     def close(self) -> None:
         self.batch.close()
 
-    def _report(self) -> tuple[dict[str, float], logbook.Sums, logbook.Sums]:
+    def _report(self, with_rate: bool) -> tuple[dict[str, float], logbook.Sums, logbook.Sums]:
         """On a GPU, this is where the host waits."""
-        report = dict(zip(self._fields, self.learner.buffer.report.tolist(), strict=True))
+        names, numbers = self._fields, self.learner.buffer.report
+        if with_rate:  # in the same copy
+            rate = self.learner.optimizer.current_rate
+            names, numbers = (
+                (*names, "learning_rate"),
+                library_of(rate).concatenate([numbers, rate]),
+            )
+        report = dict(zip(names, numbers.tolist(), strict=True))
         if report["fault"] != math.inf:
             self.learner.buffer.check()
         self.collector.end()
@@ -190,15 +203,9 @@ class Trainer:
         is_new = learner.optimizer is not optimizer or self.has_new_statistics
         table = self._ranks.meet("ending an iteration", goes_on, is_new or bool(self.new_settings))
         if any(is_new for _, is_new in table):  # a callback changed the agent
-            self._share_settings()
+            self.share_settings()
             learner.copy_first_rank()
         return all(verdict for verdict, _ in table)
-
-    def _share_settings(self) -> None:
-        """What any rank has configured holds for all."""
-        if self._ranks.size > 1 and (changes := steering.agreed(self._ranks, self.new_settings)):
-            self.learner.algorithm.configure(**changes)
-        self.new_settings, self.has_new_statistics = {}, False
 
     def _note_ranks(self) -> None:
         """Lets rank 0 save every rank's envs, until they move again, without asking the others."""
