@@ -1,6 +1,8 @@
 """C++ envs written against pyacrl/host/env.h, built and installed into a folder of their own."""
 
+import copy
 import functools
+import pickle
 import runpy
 import shutil
 from pathlib import Path
@@ -184,3 +186,19 @@ def test_what_it_cannot_be_is_refused():
         pyacrl.make_vec("Corridor-v0", 2).set_attr("slip_chance", [0, 1])
     with pytest.raises(TypeError, match="no NativeVectorEnv"):
         NativeVectorEnv("Dot-v0")
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+def test_a_copy_goes_on_as_its_original_and_leaves_it_alone(clone):
+    batch, one = (
+        pyacrl.make_vec("Inventory-v0", 2, **CHANGED),
+        gymnasium.make("pyacrl/Inventory-v0"),
+    )
+    batch.set_attr("holding_cost", 0.7)
+    for env in (batch, one.unwrapped):
+        env.reset(seed=3)
+        action = np.full(env.action_space.shape, 4)
+        env.step(action)
+        other = clone(env)
+        ahead = [(other.step(action), other.action_masks()) for _ in range(40)]
+        assert_same(ahead, [(env.step(action), env.action_masks()) for _ in range(40)])

@@ -1,12 +1,15 @@
 """Compiled envs play, train, save and draw as the Python envs that they are made from."""
 
+import copy
 import functools
 import itertools
+import pickle
 import sys
 from pathlib import Path
 
 import everyday_envs
 import gymnasium
+import more_envs
 import numpy as np
 import pytest
 import torch
@@ -45,6 +48,7 @@ def play_both(ours, theirs, steps, tolerance=0):
         actions = theirs.action_space.sample()
         found, expected = ours.step(actions), theirs.step(actions)
         assert_same(found[:4], expected[:4], tolerance)
+        assert_same(found[4].get("counts", 0), expected[4].pop("counts", 0))
         for key in expected[4].keys() - {"action_mask", "_action_mask"}:
             # Gymnasium gives a key the dtype of its first value, so it may cut a float short.
             given = expected[4].get(f"_{key}", slice(None))
@@ -65,6 +69,9 @@ def play_both(ours, theirs, steps, tolerance=0):
         (everyday_envs.Lights, 0),
         (everyday_envs.Bandit, 0),
         (everyday_envs.GridWorld, 0),
+        (more_envs.Maze, 0),
+        (more_envs.Portfolio, 1e-5),
+        (more_envs.Clinic, 0),
         ("CartPole-v1", 1e-6),
         ("Pendulum-v1", 1e-5),
         ("MountainCar-v0", 1e-6),
@@ -73,6 +80,25 @@ def play_both(ours, theirs, steps, tolerance=0):
 def test_a_seed_gives_python_s_episodes(make, tolerance):
     one = functools.partial(gymnasium.make, make) if isinstance(make, str) else make
     assert play_both(compiled(make, 5, threads=2), SyncVectorEnv([one] * 5), 230, tolerance) >= 5
+
+
+def test_acrobot_plays_python_s_first_steps():
+    """It is chaotic, and rounds its first state otherwise."""
+    ours, theirs = compiled("Acrobot-v1", 3), gymnasium.make_vec("Acrobot-v1", 3, "sync")
+    play_both(ours, theirs, 30, 1e-4)
+
+
+@pytest.mark.parametrize("clone", [copy.copy, lambda envs: pickle.loads(pickle.dumps(envs))])
+def test_a_copy_goes_on_as_the_original_with_its_lists(clone):
+    envs, env = compiled(more_envs.Clinic, 2), SyncVectorEnv([more_envs.Clinic] * 2)
+    for each in (envs, env):
+        each.set_attr("hours", [[0.5, 1, 2], [0, 0, 7]])
+    play_both(envs, env, 8)
+    for name in ("queue", "busy", "hours"):
+        assert envs.get_attr(name) == env.get_attr(name) and any(env.get_attr(name))
+    other = clone(envs)
+    for _ in range(30):
+        assert data_equivalence(other.step(np.ones((2, 3))), envs.step(np.ones((2, 3))), exact=True)
 
 
 def test_masks_are_python_s():

@@ -79,6 +79,8 @@ class Tricky(Base):
             "masked": np.eye(3)[np.eye(3) > n].sum(),
             "chained": 0.2 < rng.random() < 0.8,
             "stopped": any(rng.random() < 0.5 for _ in range(4)),
+            "none": (np.eye(3)[np.arange(3) > 2 * n].sum(axis=1)).size,
+            "backwards": [i for i in reversed(range(n, 9, 3))][-2],
             "turn": Turn(action) == Turn.RIGHT,
             "draws": rng.binomial(50, 0.3) + rng.gamma(0.5) + rng.beta(2, 3) + rng.exponential(2),
             "more": rng.geometric(0.2) + rng.lognormal() + rng.laplace() + rng.standard_normal(),
@@ -293,7 +295,29 @@ def counts_in_the_class(self, action):
 
 
 def keeps_a_list(self, action):
-    self.history = [action]  # here
+    self.history = [self.cells]  # here
+
+
+def shares_a_list(self, action):
+    self.first = self.second = [action]  # here
+    return 0
+
+
+def would_cut_a_float_short(self, action):
+    counts = [0, 0]
+    counts[0] = 0.5  # here
+    return counts[0]
+
+
+def appends_a_float_rarely(self, action):
+    self.history = [1]
+    if self.total:
+        self.history.append(0.5)  # here
+    return sum(self.history)
+
+
+def names_what_may_not_be_reached(self, action):
+    return action and (half := action / 2) and half  # here
 
 
 def keeps_text(self, action):
@@ -337,7 +361,11 @@ def recurses(self, action):
         (writes_to_a_global, "attributes of self"),
         (writes_to_a_global_by_another_name, "writes to an array that is global"),
         (counts_in_the_class, "attribute of a class"),
-        (keeps_a_list, "holds a list: use a NumPy array"),
+        (keeps_a_list, "a list may hold numbers"),
+        (shares_a_list, "are one list"),
+        (would_cut_a_float_short, "does not fit in a list of int64"),
+        (appends_a_float_rarely, "list"),
+        (names_what_may_not_be_reached, "put := first"),
         (keeps_text, "holds a str: use an int"),
         (changes_a_dict_under_two_names, "under its one name"),
         (catches, "with `if`"),
@@ -359,6 +387,19 @@ class Shared(Base):
     def pay(self, action):
         self.visits[action] += 1
         return 0
+
+
+class SharedList(Base):
+    seen = [0]  # noqa: RUF012
+
+    def pay(self, action):
+        self.seen[0] += 1
+        return 0
+
+
+class Wordy(Scaled):
+    def step(self, action):
+        return 0, 0, False, False, {"why": "text"}
 
 
 class Reseeded(Scaled):
@@ -385,6 +426,8 @@ class Moded(Base):
     ("make", "reason"),
     [
         (Shared, "one array for all copies"),
+        (SharedList, "one list for all copies"),
+        (Wordy, r"(?s)info\['why'\] that is not a number.*def step"),
         (Reseeded, "draw from self.np_random"),
         (Unseeded, "after reset"),
         (functools.partial(Moded, iter(["easy", "hard"])), "self.mode differs between its copies"),
@@ -392,6 +435,6 @@ class Moded(Base):
     ],
 )
 def test_an_env_that_would_play_otherwise_is_refused(make, reason):
-    with pytest.raises(CompileError, match=reason):
+    with pytest.raises(CompileError, match=reason) as caught:
         compiled(make, 2)
-    assert not Shared.visits.any()
+    assert not Shared.visits.any() and SharedList.seen == [0] and '", line ' in str(caught.value)

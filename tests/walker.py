@@ -47,7 +47,7 @@ def make_walker():
 class WalkerProgram(Program):
     name, has_masks, max_episode_steps = "Walker", True, LIMIT
     observation_space, action_space = Walker.observation_space, Walker.action_space
-    info_names, info_dtypes = ("x", "is_success"), (np.dtype(int), np.dtype(bool))
+    info_paths, info_dtypes = (("x",), ("is_success",)), (np.dtype(int), np.dtype(bool))
 
     def __init__(self, library, count, cliff=-1, delay=0, functions=("reset", "step")):
         self.library, self.count = library, count

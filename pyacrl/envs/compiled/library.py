@@ -11,6 +11,7 @@ from pyacrl import checks
 from pyacrl.arrays import HOST, Array, require_fit
 from pyacrl.envs.compiled.program import Program, State
 from pyacrl.envs.compiled.vector import CompiledVectorEnv
+from pyacrl.envs.native.catalog import env_type
 from pyacrl.envs.native.library import Instance, LibraryType
 
 _LINE = 64  # bytes; no two envs share a cache line
@@ -23,7 +24,7 @@ class LibraryProgram(Program):
         self.observation_space = instance.observation_space
         self.action_space = instance.action_space
         self.has_masks = described["has_masks"]
-        self.info_names = tuple(name for name, _ in described["info"])
+        self.info_paths = tuple((name,) for name, _ in described["info"])
         self.info_dtypes = tuple(np.dtype(dtype) for _, dtype in described["info"])
         self.max_episode_steps = described["max_episode_steps"]
         self.metadata = {"render_modes": []}
@@ -58,6 +59,9 @@ class LibraryProgram(Program):
     def sibling(self, count: int) -> "LibraryProgram":
         return LibraryProgram(self._instance, count)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _installed, (self.name, self._instance.given, self.count)
+
     def get_attr(self, name: str) -> list[Any]:
         if name not in self._instance.keywords:
             return super().get_attr(name)
@@ -79,6 +83,11 @@ class LibraryProgram(Program):
     def task(self) -> dict[str, Any]:
         keywords = {name: table.tolist() for name, table in self._instance.given.items()}
         return {"keywords": keywords, "state_bytes": self._states.shape[1]}
+
+
+def _installed(env_id: str, keywords: dict[str, Array], count: int) -> LibraryProgram:
+    kind: Any = env_type(env_id)
+    return LibraryProgram(Instance(kind.default.library, keywords), count)
 
 
 def open_library(

@@ -18,7 +18,7 @@ class Program(abc.ABC):
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
     has_masks: bool = False
-    info_names: tuple[str, ...] = ()
+    info_paths: tuple[tuple[str, ...], ...] = ()  # the keys that lead to each number
     info_dtypes: tuple[np.dtype[Any], ...] = ()  # in which they are shown
     max_episode_steps: int = 0  # 0 for none
     metadata: dict[str, Any] = {}  # noqa: RUF012
@@ -47,6 +47,10 @@ class Program(abc.ABC):
     @abc.abstractmethod
     def sibling(self, count: int) -> "Program":
         """New envs like these, with whatever was set on them."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """How to make a `sibling` in any process."""
+        raise TypeError(f"{self.name} cannot be pickled or copied")
 
     def require_current(self) -> None:  # noqa: B027
         """Raises if the user has changed something that the code cannot see."""

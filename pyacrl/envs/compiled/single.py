@@ -25,7 +25,7 @@ class LibraryEnv(gymnasium.Env[Any, Any]):
         self.observation_space = batch.single_observation_space
         self.action_space = batch.single_action_space
         if batch.has_action_masks:
-            self.action_masks = lambda: batch.call("action_masks")[0]
+            self.action_masks = self._masks
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -37,6 +37,9 @@ class LibraryEnv(gymnasium.Env[Any, Any]):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observations, rewards, ends, cuts, info = self._batch.step(np.asarray(action)[None])
         return self._only(observations), rewards.item(), ends.item(), cuts.item(), unbatched(info)
+
+    def _masks(self) -> Any:
+        return self._batch.call("action_masks")[0]
 
     def _only(self, observations: Any) -> Any:
         return next(iterate(self._batch.observation_space, observations))

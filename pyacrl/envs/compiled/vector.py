@@ -1,5 +1,6 @@
 """A program's envs behind Gymnasium's vector interface."""
 
+import copy
 import functools
 import math
 import secrets
@@ -23,6 +24,8 @@ from pyacrl.spaces import Layout, Space, action_layout, observation_layout
 
 _STEPS_A_LOOK = 256  # a look at the constants may cost as much as several small steps
 _PROGRAM = "program."  # before the names of its own state
+_SETTINGS = ("autoreset_mode", "max_episode_steps", "threads")
+_KEPT = ("_seeds", "edits", "spec")  # by a copy, beside the state
 _TIME_LIMIT = ("max_episode_steps", "_max_episode_steps")  # the second is TimeLimit's name for it
 
 
@@ -65,9 +68,9 @@ class CompiledVectorEnv(DrivenVectorEnv):
         # Where the envs stand, as a buffer stores that. Stepping writes to these.
         self.rows = np.zeros((count, *observed.shape), observed.dtype)
         self.mask_rows = np.ones((count, acted.choices), BOOL) if program.has_masks else None
-        self.info_rows = np.full((count, len(program.info_names)), math.nan)
+        self.info_rows = np.full((count, len(program.info_paths)), math.nan)
         self.final_info_rows = self.info_rows.copy()  # where each env's last episode ended
-        self.tally = RowTally(program.info_names, count)
+        self.tally = RowTally([*map("/".join, program.info_paths)], count)
         self._final_rows = (
             self.rows.copy() if self.autoreset_mode is AutoresetMode.SAME_STEP else None
         )
@@ -176,11 +179,19 @@ class CompiledVectorEnv(DrivenVectorEnv):
             super().set_state(before)
             raise
 
-    def __getstate__(self) -> NoReturn:
-        raise TypeError(
-            f"a compiled {self.env_id} cannot be pickled or copied: make the envs again, and give "
-            "their set_state what get_state returns"
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        kept = {name: value for name, value in vars(self).items() if name in _KEPT}
+        return {"program": self.program, "settings": settings, "state": self.get_state()} | kept
+
+    def __setstate__(self, kept: dict[str, Any]) -> None:
+        CompiledVectorEnv.__init__(self, kept.pop("program"), **kept.pop("settings"))
+        self.set_state(kept.pop("state"))
+        vars(self).update(kept)
+
+    def __copy__(self) -> "CompiledVectorEnv":
+        """Two batches on one program would move each other's envs."""
+        return copy.deepcopy(self)
 
     def close_extras(self, **_: Any) -> None:
         self.program.close()
@@ -192,8 +203,8 @@ class CompiledVectorEnv(DrivenVectorEnv):
             self.program.seed(index, self._seeds[index])
 
     def _info(self, rows: Array, reporting: Array | None) -> dict[str, Any]:
-        names = self.program.info_names
-        return views.read_infos(names, self.program.info_dtypes, rows, reporting) if names else {}
+        paths = self.program.info_paths
+        return views.read_infos(paths, self.program.info_dtypes, rows, reporting) if paths else {}
 
     def _separate(self, rows: Array) -> Iterator[Any]:
         return iterate(self.observation_space, self._read_observations(rows))
@@ -246,7 +257,7 @@ class CompiledVectorEnv(DrivenVectorEnv):
             action_choices=self._acted.choices,
             action_size=self._acted.size,
             rounds_actions=np.dtype(space.dtype).kind != "f",
-            info_size=len(program.info_names),
+            info_size=len(program.info_paths),
             arrays=arrays | self._arrays(),
             raise_error=functools.partial(_raise, program),  # which also keeps its memory alive
         )

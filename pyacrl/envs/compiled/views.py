@@ -34,15 +34,22 @@ def observation_reader(space: Space) -> Reader:
 
 
 def read_infos(
-    names: Sequence[str], dtypes: Sequence[np.dtype[Any]], rows: Array, reporting: Array | None
+    paths: Sequence[Sequence[str]],
+    dtypes: Sequence[np.dtype[Any]],
+    rows: Array,
+    reporting: Array | None,
 ) -> dict[str, Any]:
     """A key is left out if none of the `reporting` envs has it."""
     info: dict[str, Any] = {}
-    for name, dtype, column in zip(names, dtypes, rows.T, strict=True):
+    for (*outer, name), dtype, column in zip(paths, dtypes, rows.T, strict=True):
         has = column == column if reporting is None else (column == column) & reporting
         if found := np.count_nonzero(has):
             values = column if found == len(has) else np.where(has, column, 0)
-            info[name], info[f"_{name}"] = values.astype(dtype), has
+            inner = info
+            for key in outer:
+                inner[f"_{key}"] = inner.get(f"_{key}", False) | has
+                inner = inner.setdefault(key, {})
+            inner[name], inner[f"_{name}"] = values.astype(dtype), has
     return info
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pyacrl.envs.compiled.jit import arithmetic, dicts, elementwise, fields, kinds, library
+from pyacrl.envs.compiled.jit import arithmetic, dicts, elementwise, fields, kinds, library, lists
 from pyacrl.envs.compiled.jit.draws import DRAWS
 from pyacrl.envs.compiled.jit.entry import Entries
 from pyacrl.envs.compiled.jit.fields import Field
@@ -62,6 +62,7 @@ _FIXED = {
     "evened": library.evened,
     "numeric": library.numeric,
     "writable": arithmetic.writable,
+    "append": lists.append,
 }
 
 
@@ -124,8 +125,10 @@ def _compile(
     spaces: tuple[Any, Any],
 ) -> tuple[Entries, tuple[Field, ...]]:
     """Again whenever a branch that the rehearsal missed needs an attribute to be wider."""
+    listed = {name for role, name in unit.helpers.values() if role == "empty_list"}
     while True:
-        layout = fields.lay_out(dict.fromkeys(unit.fields, _UNSEEN) | found, settings)
+        unseen = {name: kinds.EMPTY_LIST if name in listed else _UNSEEN for name in unit.fields}
+        layout = fields.lay_out(unseen | found, settings)
         outgrown: list[tuple[str, Kind]] = []
         meaning = _meanings(layout, seen, outgrown)
         try:
@@ -148,6 +151,7 @@ def _meanings(
     by_name = {field.name: field for field in layout}
     on_fields: dict[str, Callable[[Field], Any]] = {
         "read": fields.reader,
+        "empty_list": lambda field: lists.empty(field.kind),  # type: ignore[arg-type]
         "write": lambda field: fields.writer(field, lambda *need: outgrown.append(need)),
         "is_none": lambda field: fields.tester(field, fields.NONE),
         "is_missing": lambda field: fields.tester(field, fields.MISSING),

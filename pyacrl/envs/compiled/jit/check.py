@@ -87,6 +87,7 @@ class _Pair:
     def _compare(self, *arguments: Any, **keywords: Any) -> tuple[bool, Any]:
         """One call of both. Gives whether the episode goes on, and the mask."""
         self.calls += 1
+        self._info[:] = math.nan
         call = ctypes.cast(self._call.ctypes.data, ctypes.POINTER(ctypes.c_int64))
         has_failed = getattr(self._entries, self._method).ctypes(None, call)
         try:
@@ -124,8 +125,8 @@ class _Pair:
         if middle:
             expected["the reward"] = float(np.asarray(middle[0]).item())
             expected["terminated and truncated"] = [bool(each) for each in middle[1:]]
-        for key in {*info, *self._entries.info_dtypes} - {masks.KEY}:
-            expected[f"info[{key!r}]"] = info.get(key, math.nan)
+        given = dict.fromkeys(self._entries.info_dtypes, math.nan) | dict(_leaves(info, ()))
+        expected |= {entry.info_name(k): v for k, v in given.items() if k != (masks.KEY,)}
         is_over = any(middle[1:])
         if self._entries.has_masks and not is_over:
             mask = env.action_masks() if "action_masks" in self._unit.entries else info[masks.KEY]
@@ -141,7 +142,7 @@ class _Pair:
             "terminated and truncated": self._call[entry.ENDINGS :].view(np.uint8)[:2],
             "the action mask": self._mask,
             **{
-                f"info[{k!r}]": v
+                entry.info_name(k): v
                 for k, v in zip(self._entries.info_dtypes, self._info, strict=True)
             },
             **{f"self.{name}": value for name, value in self.states.read(0).items()},
@@ -158,10 +159,16 @@ class _Pair:
         )
 
 
+def _leaves(info: Any, path: tuple[str, ...]) -> list[tuple[tuple[str, ...], Any]]:
+    if not isinstance(info, dict):
+        return [(path, info)]
+    return [leaf for key, value in info.items() for leaf in _leaves(value, (*path, key))]
+
+
 def _is_close(expected: Any, found: Any, tolerance: float) -> bool:
     if expected is None or found is None:
         return expected is found
-    if isinstance(found, tuple):
+    if isinstance(found, tuple | list):
         pairs = zip(expected, found, strict=False)
         return len(expected) == len(found) and all(_is_close(*pair, tolerance) for pair in pairs)
     expected, found = np.asarray(expected), np.asarray(found)

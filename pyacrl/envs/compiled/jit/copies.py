@@ -1,5 +1,6 @@
 """Makes the Python envs that a compiled batch starts from, and sees that they can share code."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from gymnasium import wrappers
 
 from pyacrl.envs.compiled.jit.kinds import arrays_in
-from pyacrl.envs.compiled.jit.refusal import refusal
+from pyacrl.envs.compiled.jit.refusal import line_of, refusal
 from pyacrl.envs.compiled.jit.sameness import is_same
 from pyacrl.envs.compiled.jit.unit import Unit
 
@@ -29,7 +30,9 @@ def make_copies(make: Make, count: int) -> tuple[list[Any], int]:
         envs.append(env)
         limits.add(limit)
     if len(limits) > 1:
-        raise refusal(f"its copies must have one time limit, not {sorted(limits)}")
+        raise refusal(
+            f"its copies must have one time limit, not {sorted(limits)}", line_of(type(envs[0]))
+        )
     return envs, limits.pop()
 
 
@@ -43,14 +46,18 @@ def _unwrapped(env: Any) -> tuple[Any, int]:
             raise refusal(
                 f"the wrapper {type(env).__name__} does not compile; only TimeLimit and "
                 "gymnasium.make's own do. Move its work into a subclass of the env, or wrap the "
-                "result of pyacrl.make_vec in its like from gymnasium.wrappers.vector"
+                "result of pyacrl.make_vec in its like from gymnasium.wrappers.vector",
+                line_of(type(env)),
             )
         if type(env) is wrappers.TimeLimit:
             limits.append(int(env.get_wrapper_attr("_max_episode_steps")))
         env = env.env
     stream = env.np_random
     if not isinstance(getattr(stream, "bit_generator", None), np.random.PCG64):
-        raise refusal(f"np_random must be Gymnasium's own kind of Generator, not {stream!r}")
+        raise refusal(
+            f"np_random must be Gymnasium's own kind of Generator, not {stream!r}",
+            line_of(type(env)),
+        )
     return env, min(limits, default=0)
 
 
@@ -69,19 +76,21 @@ def require_alike(unit: Unit, first: Any, envs: list[Any]) -> None:
         if differing:
             raise refusal(
                 f"self.{differing[0]} differs between its copies: only attributes that are "
-                "numbers, tuples or arrays can"
+                "numbers, tuples or arrays can",
+                unit.frozen_at.get(differing[0]),
             )
 
 
 def require_apart(unit: Unit, envs: list[Any], written: frozenset[str]) -> None:
-    """An array that is written to must be each env's own."""
+    """An array or a list that is written to must be each env's own."""
     first = envs[0]
     for name in sorted(written):
-        own = arrays_in(getattr(first, name, None))
-        others = arrays_in([getattr(each, name, None) for each in (type(first), *envs[1:])])
-        if any(np.shares_memory(a, b) for a in own for b in others):
+        own, *others = (getattr(each, name, None) for each in (first, type(first), *envs[1:]))
+        is_one_list = type(own) is list and any(own is each for each in others)
+        pairs = itertools.product(arrays_in(own), arrays_in(others))
+        if is_one_list or any(itertools.starmap(np.shares_memory, pairs)):
             raise refusal(
-                f"self.{name} is written to, and is one array for all copies of the env: give each "
-                "its own in __init__, with .copy()",
+                f"self.{name} is written to, and is one {'list' if is_one_list else 'array'} for "
+                "all copies of the env: give each its own in __init__, with .copy()",
                 unit.fields[name],
             )

@@ -217,6 +217,16 @@ def _choice(rng: Any, a: Any, size: Any = None, replace: Any = True, p: Any = No
     ]
 
 
+def _dirichlet(rng: Any, alpha: Any) -> Any:
+    shares = as_array(alpha, np.float64)
+    if not (shares.ndim == 1 and shares.max() >= 0.1):  # NumPy then draws in another way
+        raise ValueError("compiled code needs one alpha of 0.1 or more")
+    drawn, total = _gammas(rng, shares, 1.0, None), 0.0
+    for each in drawn:
+        total += each
+    return drawn * (1.0 / total)
+
+
 _PLAIN: dict[str, Function] = {
     "random": lambda rng, size=None: _randoms(rng, 0, 0, size),
     "standard_normal": lambda rng, size=None: _standard_normals(rng, 0, 0, size),
@@ -229,6 +239,7 @@ _PLAIN: dict[str, Function] = {
     "exponential": lambda rng, scale=1.0, size=None: _exponentials(rng, scale, 0, size),
     "poisson": lambda rng, lam=1.0, size=None: _poissons(rng, lam, 0, size),
     "geometric": lambda rng, p, size=None: _geometrics(rng, p, 0, size),
+    "dirichlet": _dirichlet,
     "binomial": lambda rng, n, p, size=None: _binomials(rng, n, p, size),
 }
 DRAWS: dict[str, Any] = {

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from pyacrl.envs.compiled.jit import lists
 from pyacrl.envs.compiled.jit.toolkit import (
     Function,
     cgutils,
@@ -177,6 +178,7 @@ def store(array: Any, index: Any, value: Any) -> Function:
         _require_fit(array, index)
         array[index] = _apart(array, value)
 
+    lists.require_room(array, value)
     if _is_mask(array, index):
         if index.ndim == array.ndim and is_number(value):
             return filled

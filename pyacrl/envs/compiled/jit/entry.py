@@ -1,7 +1,6 @@
 """The two C functions of the driver's interface, around an env's compiled methods."""
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -28,6 +27,8 @@ from pyacrl.envs.compiled.jit.toolkit import (
     unchanged,
 )
 from pyacrl.spaces import Part, action_layout, observation_layout, observation_parts
+
+Path = tuple[str, ...]  # of keys, in an info
 
 # The words of a PyacrlEnvCall. The last holds both endings, a byte each.
 STATE, ACTION, OBSERVATION, MASK, INFO, REWARD, ENDINGS = range(7)
@@ -192,16 +193,24 @@ def _actor(space: Any) -> Any:
     return jitable(array if shape else lambda call: element(call, 0))
 
 
-def _info_writer(position: int, key: str) -> Any:
-    has, get = dicts.finder(key), dicts.getter(key)
+def info_name(path: Path) -> str:
+    return "info" + "".join(f"[{key!r}]" for key in path)
+
+
+def _info_writer(position: int, path: Path) -> Any:
+    """An absent number stays the NaN that it arrives as."""
+    key, has, get = path[0], dicts.finder(path[0]), dicts.getter(path[0])
+
+    def number(out: Any, value: Any) -> None:
+        out[position] = to_float(value)
+
+    write = _info_writer(position, path[1:]) if path[1:] else jitable(number)
 
     def put(out: Any, info: Any) -> None:
-        out[position] = to_float(get(info)) if has(info) else math.nan
+        if has(info):
+            write(out, get(info))
 
-    def absent(out: Any, info: Any) -> None:
-        out[position] = math.nan
-
-    return generic(lambda out, info: put if key in info.members else absent)
+    return generic(lambda out, info: put if key in info.members else lambda out, info: None)
 
 
 def _masker(method: Any, choices: int) -> Any:
@@ -263,7 +272,7 @@ class Entries:
     """`reset` and `step` as C functions, and what they give."""
 
     def __init__(self, methods: dict[str, Any], observation_space: Any, action_space: Any) -> None:
-        self.info_dtypes: dict[str, np.dtype[Any]] = {}
+        self.info_dtypes: dict[Path, np.dtype[Any]] = {}
         self.has_masks = "action_masks" in methods
         action = numba.typeof(np.zeros(action_space.shape, action_space.dtype)[()])
         self._methods = {
@@ -310,16 +319,22 @@ class Entries:
             reject(f"{name} must return a tuple of {count} on every path")
         if not isinstance(info := returned[-1], dicts.Keyed):
             reject(f"{name} must return a dict as its info")
-        for key, member in info.members.items():
-            if key == masks.KEY:
-                self.has_masks = True
-            elif is_number(member):
-                dtype = dtype_of(types.unliteral(member))
-                self.info_dtypes[key] = np.result_type(dtype, self.info_dtypes.get(key, dtype))
-            else:
-                reject(
-                    f"info[{key!r}] of {name} is not a number: give each number a key of its own"
-                )
+        self._note_numbers(name, (), info)
+
+    def _note_numbers(self, method: str, path: Path, member: Any) -> None:
+        if path == (masks.KEY,):
+            self.has_masks = True
+        elif isinstance(member, dicts.Keyed):
+            for key, each in member.members.items():
+                self._note_numbers(method, (*path, key), each)
+        elif is_number(member):
+            dtype = dtype_of(types.unliteral(member))
+            self.info_dtypes[path] = np.result_type(dtype, self.info_dtypes.get(path, dtype))
+        else:
+            reject(
+                f"{method} gives an {info_name(path)} that is not a number: give each number a "
+                "key of its own"
+            )
 
 
 _no_mask = jitable(lambda call, state, info, is_over: None)

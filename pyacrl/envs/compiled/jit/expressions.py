@@ -16,7 +16,7 @@ from pyacrl.envs.compiled.jit import library, syntax
 from pyacrl.envs.compiled.jit.arithmetic import ARITHMETIC, COMPARISONS
 from pyacrl.envs.compiled.jit.draws import DRAWS
 from pyacrl.envs.compiled.jit.scope import Scope, is_library
-from pyacrl.envs.compiled.jit.syntax import Known
+from pyacrl.envs.compiled.jit.syntax import Known, Local
 from pyacrl.envs.compiled.jit.toolkit import extending
 from pyacrl.envs.compiled.jit.unit import ENV, SEED
 
@@ -28,12 +28,12 @@ _PURE = (len, int, float, bool, abs, min, max, isinstance, np.iinfo, np.finfo)
 _DROPPED = (warnings.warn, gymnasium.logger.warn)
 _SPACES = (gymnasium.spaces.Discrete, gymnasium.spaces.MultiDiscrete, gymnasium.spaces.Box)
 _INSTEAD = {
-    "Lambda": "write it with def, outside the method",
+    "Lambda": "give it a name first",
     "JoinedStr": "text can be made only in a `raise` or an `assert`",
     "Set": "use a tuple, or an array of flags",
     "SetComp": "use an array of flags",
     "DictComp": "write the dict's keys out",
-    "NamedExpr": "assign in a statement of its own",
+    "NamedExpr": "put := first in its statement, or assign in one of its own",
     "Starred": "write the elements out",
     "GeneratorExp": "use a list comprehension",
 }
@@ -68,6 +68,10 @@ class Expressions(ast.NodeVisitor):
     def _holds_tuple(self, node: ast.expr) -> bool:
         role, name = self.scope.role_of(node)
         return role == "read" and isinstance(getattr(self.scope.env, name, None), tuple | list)
+
+    def _holds_list(self, node: ast.expr) -> bool:
+        role, name = self.scope.role_of(node)
+        return role == "read" and type(getattr(self.scope.env, name, None)) is list
 
     def generic_visit(self, node: ast.AST) -> Any:
         advice = _INSTEAD.get(type(node).__name__, "write it with plain statements")
@@ -266,6 +270,8 @@ class Expressions(ast.NodeVisitor):
         elif isinstance(target, ast.Attribute):
             if not isinstance(owner := self.visit(target.value), Known):
                 return self._method(owner, target.attr, node)
+            if type(owner.value) is list and target.attr == "copy":
+                return scope.use("function", list, owner)
             if isinstance(owner.value, np.ndarray | np.generic):
                 return self._method(scope.value(owner), target.attr, node)
             callee = scope.attribute(owner.value, target.attr)
@@ -334,8 +340,16 @@ class Expressions(ast.NodeVisitor):
             scope.refuse(f"the method .{name}() does not compile: write it as a loop over an array")
         operands = self._arguments(node)
         arguments, keywords = [owner, *operands[0]], operands[1]
+        if name == "copy" and self._holds_list(owner):  # compiled code may hold it as a tuple
+            return scope.use("function", list, owner)
+        if name == "astype" and len(arguments) > 1:
+            arguments[1] = _as_dtype(arguments[1])
         if name in library.WRITING_METHODS and len(arguments) > (i := int(name == "shuffle")):
             arguments[i] = self.writable(arguments[i])
+        elif name in library.CHANGING_LISTS:  # left as it is, since its type may follow from this
+            self.writable(owner)
+            if name == "append" and scope.role_of(owner).role == "read":
+                return scope.use("append", None, *arguments)
         made = self._with(
             scope.helper("method", name), arguments, keywords, name not in library.ON_LISTS
         )
@@ -367,6 +381,10 @@ class Expressions(ast.NodeVisitor):
             return self._reflect(function, *values)
         is_lookup = isinstance(function, BuiltinMethodType) and type(owner) is dict
         is_pure = _is(function, _PURE) or (is_lookup and function.__name__ == "get")
+        if is_lookup and is_pure and (key := _known(*arguments[:1])) and not values:
+            is_found = key[0] in owner  # type: ignore[operator]
+            if not is_found or self.scope.role_of(arguments[1]).role == "read":
+                return Known(function(*key)) if is_found else arguments[1]
         if is_pure and values and not keywords and not _is(ENV, values):
             return Known(function(*values))
         if isinstance(owner, gymnasium.Space) and function.__name__ == "contains":
@@ -386,6 +404,10 @@ class Expressions(ast.NodeVisitor):
             return self._library(function, arguments, keywords)
         if extending.is_jitted(function):
             return self._with(scope.helper("constant", function), arguments, keywords, False)
+        if isinstance(function, Local):
+            return scope.enter(scope, function, arguments, keywords)
+        if function is pow and len(arguments) == 2:
+            return scope.use("binary", "Pow", *arguments)
         self._require_own(function, owner)
         if isinstance(function, MethodType):
             function, arguments = function.__func__, [Known(owner), *arguments]
@@ -433,7 +455,7 @@ class Expressions(ast.NodeVisitor):
             count = library.ON_ARRAYS[function]
             firsts = [scope.use("numeric", None, _tupled(each)) for each in arguments[:count]]
             arguments = [*firsts, *arguments[count:]]
-        elif function in (min, max, enumerate, zip) and not keywords:
+        elif function in (min, max, enumerate, zip, list, sorted, reversed) and not keywords:
             is_loop = len(arguments) == 1 or function is zip
             arguments = [self.sequence(each) if is_loop else each for each in arguments]
         is_numpy = getattr(function, "__module__", "numpy") not in ("builtins", "math")
@@ -444,6 +466,7 @@ class Expressions(ast.NodeVisitor):
         self, name: str, arguments: list[ast.expr], keywords: Keywords, takes_tuples: bool
     ) -> ast.Call:
         """With `takes_tuples`, a list that is written out is never made."""
+        keywords = {k: _as_dtype(v) if k == "dtype" else v for k, v in keywords.items()}
         values = [
             _tupled(each) if takes_tuples else each
             for each in itertools.chain(arguments, keywords.values())
@@ -451,6 +474,10 @@ class Expressions(ast.NodeVisitor):
         values = [*map(self.scope.value, values)]
         named = map(ast.keyword, keywords, values[len(arguments) :])
         return ast.Call(syntax.load(name), values[: len(arguments)], [*named])
+
+
+def _as_dtype(node: ast.expr) -> ast.expr:
+    return node if (name := text_of(node)) is None else Known(np.dtype(name))
 
 
 def _tupled(node: ast.expr) -> ast.expr:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pyacrl.envs.compiled.jit.kinds import Grid, Group, Kind, Number, join, kind_of_type
+from pyacrl.envs.compiled.jit import lists
+from pyacrl.envs.compiled.jit.kinds import Grid, Group, Kind, Listing, Number, join, kind_of_type
 from pyacrl.envs.compiled.jit.library import new_array
 from pyacrl.envs.compiled.jit.toolkit import (
     cgutils,
@@ -82,6 +83,9 @@ def _store(
             builder, lambda x: new_array(x, scalar), wide(given), [value]
         )
         given = wide
+    elif isinstance(kind, Listing) and given.dtype != kind.type.dtype:
+        value = context.compile_internal(builder, lists.converter(kind), kind.type(given), [value])
+        given = kind.type
     else:
         context.nrt.incref(builder, given, value)
     old = _load(context, builder, state, offset, kind)
@@ -131,7 +135,7 @@ def writer(field: Field, outgrow: Callable[[str, Kind], None]) -> Any:
         if kind is None and value != types.none:
             reject(
                 f"self.{field.name} is given {value}, and attributes that change must be numbers, "
-                "tuples or NumPy arrays"
+                "tuples, NumPy arrays or lists of numbers"
             )
         fits = kind is not None and join(field.kind, kind) == field.kind
         if kind is not None and not fits:

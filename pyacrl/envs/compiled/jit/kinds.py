@@ -1,6 +1,7 @@
-"""What an attribute can hold: a number, an array, or a tuple of those."""
+"""What an attribute can hold: a number, an array, a list, or a tuple of numbers and arrays."""
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -66,7 +67,27 @@ class Group:
         return f"a tuple of {len(self.members)}"
 
 
-Kind = Number | Grid | Group
+@dataclass(frozen=True)
+class Listing:
+    """A list of numbers, or of equally long tuples of them."""
+
+    dtype: DType
+    item_shape: tuple[int, ...] = ()
+    is_open: bool = False  # it has only been seen empty
+    words = 2  # as Numba lays a list out
+
+    @property
+    def type(self) -> Any:
+        scalar = numba.from_dtype(self.dtype)
+        return types.List(types.UniTuple(scalar, *self.item_shape) if self.item_shape else scalar)
+
+    def __str__(self) -> str:
+        tuples = "".join(f"tuples of {width} " for width in self.item_shape)
+        return f"a list of {tuples}{self.dtype}"
+
+
+Kind = Number | Grid | Group | Listing
+EMPTY_LIST = Listing(np.dtype(np.float64), is_open=True)
 
 
 def _is_supported(dtype: DType) -> bool:
@@ -86,7 +107,19 @@ def kind_of(value: Any, takes_lists: bool = False) -> Kind | None:
         if len(value) > _LONGEST_TUPLE:
             return None
         return _group([kind_of(each, takes_lists) for each in value])
-    return None
+    return _listing(map(kind_of, value)) if type(value) is list else None
+
+
+def _listing(items: Iterable[Kind | None]) -> Listing | None:
+    found: Any = EMPTY_LIST
+    for item in set(items):
+        members = item.members if isinstance(item, Group) else (item,)
+        dtypes = [each.dtype for each in members if isinstance(each, Number)]
+        if not dtypes or len(dtypes) < len(members):
+            return None
+        shape = (len(members),) if isinstance(item, Group) else ()
+        found = found and join(found, Listing(np.result_type(*dtypes), shape))
+    return found  # type: ignore[no-any-return]
 
 
 def kind_of_type(given: Any) -> Kind | None:
@@ -96,7 +129,7 @@ def kind_of_type(given: Any) -> Kind | None:
         return Grid(dtype_of(given), given.ndim, given.layout == "C", not given.mutable)
     if isinstance(given, types.BaseTuple):
         return _group([kind_of_type(each) for each in given])
-    return None
+    return _listing([kind_of_type(given.dtype)]) if isinstance(given, types.List) else None
 
 
 def join(a: Kind, b: Kind) -> Kind | None:
@@ -112,6 +145,11 @@ def join(a: Kind, b: Kind) -> Kind | None:
         dtype = np.result_type(a.dtype, b.dtype)
         is_also_tuple = a.is_also_tuple or b.is_also_tuple
         return Grid(dtype, a.ndim, a.is_dense and b.is_dense, is_readonly, is_also_tuple)
+    if isinstance(a, Listing) and isinstance(b, Listing):
+        if a.is_open or b.is_open:
+            return b if a.is_open else a
+        is_alike = a.item_shape == b.item_shape
+        return Listing(np.result_type(a.dtype, b.dtype), a.item_shape) if is_alike else None
     if isinstance(a, Group) and isinstance(b, Grid):
         return join(b, a)
     if isinstance(a, Grid) and isinstance(b, Group) and b.members:
@@ -137,5 +175,5 @@ def arrays_in(value: Any) -> list[np.ndarray[Any, Any]]:
 
 
 def _group(members: list[Kind | None]) -> Group | None:
-    known = tuple(each for each in members if each is not None)
+    known = tuple(each for each in members if isinstance(each, Number | Grid | Group))
     return Group(known) if len(known) == len(members) else None

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pyacrl import extras
+from pyacrl.envs.compiled.jit import lists
 from pyacrl.envs.compiled.jit.toolkit import (
     Function,
     caster,
@@ -64,6 +65,22 @@ def evened(context: Any, values: Any) -> Any:
     )
 
 
+@generic
+def _list(values: Any) -> Function:
+    if is_array(values) and values.ndim != 1:
+        reject("only an array of one dimension can become a list")
+    return lambda values: [each for each in values]
+
+
+@generic
+def _reversed(values: Any) -> Function:
+    if isinstance(values, types.RangeType):
+        return lambda values: range(
+            values.start + (len(values) - 1) * values.step, values.start - values.step, -values.step
+        )
+    return lambda values: values[::-1]
+
+
 @jitable
 def position(keys: Any, key: Any) -> int:
     for i in range(len(keys)):
@@ -74,6 +91,9 @@ def position(keys: Any, key: Any) -> int:
 
 @generic
 def contains(group: Any, member: Any) -> Function:
+    if isinstance(group, types.UnicodeType | types.StringLiteral):
+        return lambda group, member: member in group
+
     def search(group: Any, member: Any) -> bool:
         is_found = False
         for each in group:
@@ -213,6 +233,25 @@ def _norm(x: Any, ord: Any = None) -> Any:
     return np.float64(np.sqrt(dot(flat, flat)))
 
 
+@jitable
+def _argsort(a: Any, kind: Any = None) -> Any:
+    order = np.argsort(a, kind="mergesort")
+    if kind is None or (kind != "stable" and kind != "mergesort"):
+        for i in range(1, len(order)):
+            if a[order[i]] == a[order[i - 1]]:
+                raise ValueError("NumPy leaves the order of equal values open: say kind='stable'")
+    return order
+
+
+@generic
+def _average(a: Any, axis: Any = None, weights: Any = None) -> Function:
+    if not is_absent(axis):
+        reject("average takes no axis here: write it with sum")
+    if is_absent(weights):
+        return lambda a, axis=None, weights=None: np.mean(a)
+    return lambda a, axis=None, weights=None: np.average(a, weights=numeric(weights))
+
+
 @generic
 def only(value: Any) -> Function:
     """A number, or the one in an array."""
@@ -273,22 +312,39 @@ def _reshape(array: Any, *shape: Any) -> Function:
 
 
 def _reduction(function: Function) -> Any:
-    """With `axis`, which Numba's lacks."""
+    """With `axis` and `keepdims`. Numba lacks them, or for a sum, takes seconds over them."""
 
-    def along(a: Any, axis: Any = None) -> Any:
-        if not -2 <= axis < 2:
-            raise ValueError("the axis is out of bounds")
-        rows = a if axis % 2 else a.T
-        return np.array([function(rows[i]) for i in range(len(rows))])
+    def reduce(a: Any, axis: Any = None, dtype: Any = None, keepdims: Any = None) -> Function:
+        def along(a: Any, axis: Any = None, dtype: Any = None, keepdims: Any = None) -> Any:
+            if not -2 <= axis < 2:
+                raise ValueError("the axis is out of bounds")
+            rows = a if axis % 2 else a.T
+            out: Any = np.empty(len(rows), scalar)
+            for i in range(len(rows)):
+                out[i] = function(rows[i])
+            return out
 
-    def reduce(a: Any, axis: Any = None) -> Function:
-        if is_absent(axis):
-            return lambda a, axis=None: function(a)
-        if not (is_array(a) and a.ndim == 2):
+        def kept(a: Any, axis: Any = None, dtype: Any = None, keepdims: Any = None) -> Any:
+            if not keepdims:
+                raise ValueError("compiled code takes keepdims=True alone: leave it out otherwise")
+            return np.expand_dims(reduced(a, axis), axis)
+
+        is_table = getattr(a, "ndim", 0) == 2 and not is_absent(axis) and is_absent(dtype)
+        if is_table:
+            scalar = function(np.ones(1, dtype_of(a))).dtype.type
+            return along if is_absent(keepdims) else kept
+        if all(map(is_absent, (axis, dtype, keepdims))):
+            return lambda a, axis=None, dtype=None, keepdims=None: function(a)
+        if function is not np.sum or not is_absent(keepdims):
             reject(f"{function.__name__} takes an axis only in two dimensions: write a loop")
-        return along
+        if is_absent(axis):
+            return lambda a, axis=None, dtype=None, keepdims=None: np.sum(a, dtype=dtype)
+        if is_absent(dtype):
+            return lambda a, axis=None, dtype=None, keepdims=None: np.sum(a, axis)
+        return lambda a, axis=None, dtype=None, keepdims=None: np.sum(a, axis, dtype)
 
-    return generic(reduce)
+    reduced = generic(reduce)
+    return reduced
 
 
 @generic
@@ -296,7 +352,9 @@ def _sum(values: Any) -> Function:
     if is_array(values) and dtype_of(values).itemsize < 8 and dtype_of(values).kind in "iu":
         reject(f"sum() of an array of {values.dtype} wraps round: use the array's .sum()")
     if is_array(values):
-        return lambda values: values.sum(axis=0)
+        return (
+            (lambda values: values.sum()) if values.ndim == 1 else lambda values: _sums(values, 0)
+        )
     return lambda values: sum(evened(values))
 
 
@@ -362,11 +420,12 @@ _ON_ARRAYS = _named(
     "maximum power mod fmod add subtract multiply divide logical_and logical_or logical_not "
     "logical_xor invert isnan isinf isfinite sum prod mean std var median min max amin amax argmin "
     "argmax any all cumsum cumprod diff count_nonzero nonzero flatnonzero argwhere array_equal "
-    "allclose isclose sort searchsorted interp round copy ravel outer dot append",
+    "allclose isclose sort searchsorted interp round copy ravel outer dot append ptp average "
+    "argsort nan_to_num cross",
 )
 # How many of their first arguments are arrays, for which a tuple or a list will do.
 ON_ARRAYS: dict[Any, int] = {each: getattr(each, "nin", 1) for each in _ON_ARRAYS}
-ON_ARRAYS |= dict.fromkeys(_named(np, "array_equal allclose isclose outer dot append"), 2)
+ON_ARRAYS |= dict.fromkeys(_named(np, "array_equal allclose isclose outer dot append cross"), 2)
 ON_ARRAYS[np.interp] = 3
 _AS_THEY_ARE = _named(
     np,
@@ -374,8 +433,9 @@ _AS_THEY_ARE = _named(
     "transpose expand_dims stack vstack column_stack roll flip fliplr flipud rot90 repeat "
     "diag trace unique bincount float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 bool_",
 )
-_REDUCING = "mean std var min max amin amax any all prod median"
+_REDUCING = "sum ptp mean std var min max amin amax any all prod median"
 _REDUCTIONS = {each: _reduction(each) for each in _named(np, _REDUCING)}
+_sums = _REDUCTIONS[np.sum]
 FUNCTIONS: dict[Any, Any] = {
     **{each: each for each in (*ON_ARRAYS, *_AS_THEY_ARE)},
     **{each: each for each in (min, max, len, range, enumerate, zip, bool, divmod)},
@@ -403,10 +463,15 @@ FUNCTIONS: dict[Any, Any] = {
     np.dot: dot,
     np.matmul: dot,
     np.linalg.norm: _norm,
+    np.argsort: _argsort,
+    np.average: _average,
+    list: _list,
+    sorted: jitable(lambda values, reverse=False: sorted(_list(values), reverse=reverse)),
+    reversed: _reversed,
 }
 
-_METHODS = "sum argmin argmax cumsum nonzero copy ravel flatten transpose fill sort append pop "
-_METHODS += "index count"
+_METHODS = "argmin argmax cumsum nonzero copy ravel flatten transpose fill sort append pop "
+_METHODS += "index count remove clear reverse"
 METHODS: dict[str, Any] = {
     **dict.fromkeys(_METHODS.split()),  # Numba's own
     **{f.__name__: each for f, each in _REDUCTIONS.items() if hasattr(np.ndarray, f.__name__)},
@@ -416,7 +481,11 @@ METHODS: dict[str, Any] = {
     "clip": _clip,
     "dot": dot,
     "round": np.round,
+    "argsort": _argsort,
+    "tolist": _list,
+    "insert": lists.insert,
 }
 WRITING_METHODS = ("fill", "sort", "shuffle")
+CHANGING_LISTS = ("append", "pop", "insert", "remove", "clear", "reverse")
 ATTRIBUTES = ("shape", "size", "ndim", "dtype", "T")
 ON_LISTS = ("append", "index", "count", "shuffle")  # to which a list is not as a tuple

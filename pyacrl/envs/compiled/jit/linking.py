@@ -1,15 +1,37 @@
 """Turns a function into machine code that others call by its address."""
 
+import ctypes
 import itertools
 import re
 from typing import Any
 
+from pyacrl.envs.compiled.jit.pipeline import Whole
 from pyacrl.envs.compiled.jit.toolkit import Function, compiler_lock, intrinsic, ir, llvm, numba
 
 # Numba's count atomically, which takes half of a step's time. An env's arrays are its own, and one
 # thread runs it at a time. The count is the first word of an array's owner, if it has one.
+# Owners are made here too, with malloc, since LLVM can then leave out a temporary array altogether.
+# One holds its count, a destructor and its argument, the data and its size, and an allocator.
 _COUNTING = """
 declare void @NRT_MemInfo_call_dtor(ptr)
+declare noalias ptr @malloc(i64)
+declare void @free(ptr)
+@pyacrl_allocator = external constant [4 x ptr]
+define ptr @pyacrl_allocate(i64 %size, i32 %alignment) alwaysinline {
+  %whole = add i64 %size, 48
+  %owner = call ptr @malloc(i64 %whole)
+  %has_failed = icmp eq ptr %owner, null
+  br i1 %has_failed, label %done, label %fill
+fill:
+  %data = getelementptr i8, ptr %owner, i64 48
+  %a = insertvalue {i64, ptr, ptr, ptr, i64, ptr}
+       {i64 1, ptr null, ptr null, ptr null, i64 0, ptr @pyacrl_allocator}, ptr %data, 3
+  %b = insertvalue {i64, ptr, ptr, ptr, i64, ptr} %a, i64 %size, 4
+  store {i64, ptr, ptr, ptr, i64, ptr} %b, ptr %owner
+  br label %done
+done:
+  ret ptr %owner
+}
 define void @pyacrl_incref(ptr %owner) alwaysinline {
   %is_unowned = icmp eq ptr %owner, null
   br i1 %is_unowned, label %done, label %count
@@ -29,8 +51,16 @@ count:
   %new = sub i64 %old, 1
   store i64 %new, ptr %owner
   %is_last = icmp eq i64 %new, 0
-  br i1 %is_last, label %free, label %done
-free:
+  br i1 %is_last, label %last, label %done
+last:
+  %at = getelementptr ptr, ptr %owner, i64 5
+  %allocator = load ptr, ptr %at
+  %is_ours = icmp eq ptr %allocator, @pyacrl_allocator
+  br i1 %is_ours, label %ours, label %theirs
+ours:
+  call void @free(ptr %owner)
+  br label %done
+theirs:
   call void @NRT_MemInfo_call_dtor(ptr %owner)
   br label %done
 done:
@@ -38,6 +68,9 @@ done:
 }
 """
 _numbers = itertools.count()
+# Numba's malloc, realloc, free and their context, for when its own code frees one of our owners.
+_ALLOCATOR = (ctypes.c_void_p * 4)(0, 0, ctypes.cast(ctypes.CDLL(None).free, ctypes.c_void_p), 0)
+llvm.add_symbol("pyacrl_allocator", ctypes.addressof(_ALLOCATOR))
 
 
 class Separate:
@@ -45,7 +78,7 @@ class Separate:
 
     def __init__(self, function: Function, *takes: Any) -> None:
         options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "boundscheck": True}
-        self._dispatcher = numba.njit([takes], **options)(function)
+        self._dispatcher = numba.njit([takes], pipeline_class=Whole, **options)(function)
         (compiled,) = self._dispatcher.overloads.values()
         self.signature = signature = compiled.signature
         with compiler_lock:
@@ -74,7 +107,9 @@ def _with_plain_counts(compiled: Any) -> tuple[Any, int]:
     text = re.sub(
         r"(call [^@\n]*)@NRT_(in|de)cref\(", r"\1@pyacrl_\2cref(", compiled.library.get_llvm_str()
     )
+    text = re.sub(r"(call [^@\n]*)@NRT_MemInfo_alloc_aligned\(", r"\1@pyacrl_allocate(", text)
     text += "\ndeclare void @pyacrl_incref(ptr)\ndeclare void @pyacrl_decref(ptr)\n"
+    text += "declare ptr @pyacrl_allocate(i64, i32)\n"
     module, counting = llvm.parse_assembly(text), llvm.parse_assembly(_COUNTING)
     counting.triple, counting.data_layout = module.triple, module.data_layout
     module.link_in(counting)
@@ -84,6 +119,6 @@ def _with_plain_counts(compiled: Any) -> tuple[Any, int]:
     entry = module.get_function(compiled.fndesc.llvm_func_name)
     entry.linkage = "external"
     entry.name = name = f"pyacrl_env_function_{next(_numbers)}"
-    library = compiled.library.codegen.create_library(name)
+    library = compiled.target_context.codegen().create_library(name)
     library.add_llvm_module(module)
     return library, library.get_pointer_to_function(name)

@@ -14,7 +14,7 @@ from pyacrl.envs.compiled.jit import copies, faults, snapshots
 from pyacrl.envs.compiled.jit.build import Build, build
 from pyacrl.envs.compiled.jit.check import check, values_of
 from pyacrl.envs.compiled.jit.playing import spare
-from pyacrl.envs.compiled.jit.refusal import refusal
+from pyacrl.envs.compiled.jit.refusal import placing_refusals, refusal
 from pyacrl.envs.compiled.jit.sameness import digest, is_same
 from pyacrl.envs.compiled.jit.states import Array, States, Values, fits
 from pyacrl.envs.compiled.jit.translation import translate
@@ -37,6 +37,10 @@ class JitProgram(Program):
     def __init__(self, make: copies.Make, count: int, compiled: Compiled | None = None) -> None:
         self._make, self.count = make, count
         self._envs, self.max_episode_steps = copies.make_copies(make, count)
+        with placing_refusals(type(self._envs[0])):
+            self._set_up(compiled)
+
+    def _set_up(self, compiled: Compiled | None) -> None:
         self._compiled = compiled = compiled or _compile(self._envs, self.max_episode_steps)
         copies.require_alike(compiled.unit, compiled.model, self._envs)
         copies.require_apart(compiled.unit, self._envs, compiled.build.written)
@@ -44,14 +48,14 @@ class JitProgram(Program):
         self.name, self.metadata = name_of(first), dict(first.metadata)
         self.observation_space, self.action_space = first.observation_space, first.action_space
         self.render_mode, self.has_masks = first.render_mode, entries.has_masks
-        self.info_names, self.info_dtypes = (
+        self.info_paths, self.info_dtypes = (
             (*entries.info_dtypes,),
             (*entries.info_dtypes.values(),),
         )
         self.reset_address, self.step_address = entries.reset.address, entries.step.address
         self._fields = {field.name: field for field in compiled.build.fields}
         self._edits: dict[str, Sequence[Any]] = {}
-        self._states = States(compiled.build.fields, count)
+        self._states = States(compiled.build.fields, self.count)
         self.state_addresses = self._states.addresses
         weakref.finalize(self, self._states.close).atexit = False  # threads may still be stepping
         for name in self._fields:
@@ -67,7 +71,10 @@ class JitProgram(Program):
             if value is None or fits(field.kind, value):
                 values |= {} if field.is_setting else {name: value}
             elif name not in self._compiled.build.placeholders:
-                raise refusal(f"self.{name} is {field.kind} in one copy, and {value!r} in another")
+                raise refusal(
+                    f"self.{name} is {field.kind} in one copy, and {value!r} in another",
+                    self._compiled.unit.fields[name],
+                )
         return values
 
     def _share(self, name: str) -> None:
@@ -149,10 +156,10 @@ class JitProgram(Program):
         return {"attributes": layout, "settings": digest([*distinct])}
 
     def sibling(self, count: int) -> "JitProgram":
-        other = JitProgram(self._make, count, self._compiled)
-        for name, values in self._edits.items():
-            other.set_attr(name, [*itertools.islice(itertools.cycle(values), count)])
-        return other
+        return _edited(self._make, count, self._edits, self._compiled)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _edited, (self._make, self.count, self._edits)
 
     def require_current(self) -> None:
         self._compiled.unit.constants.require_unchanged()
@@ -219,6 +226,15 @@ class JitProgram(Program):
     def close(self) -> None:
         for env in self._envs:
             env.close()
+
+
+def _edited(
+    make: copies.Make, count: int, edits: dict[str, Sequence[Any]], compiled: Compiled | None = None
+) -> JitProgram:
+    program = JitProgram(make, count, compiled)
+    for name, values in edits.items():
+        program.set_attr(name, [*itertools.islice(itertools.cycle(values), count)])
+    return program
 
 
 def _compile(envs: list[Any], time_limit: int) -> Compiled:

@@ -22,6 +22,8 @@ _MEANINGS: dict[str, Callable[..., Any]] = {  # each takes the helper's argument
     "method": lambda name, owner, *args, **keywords: getattr(owner, name)(*args, **keywords),
     "stream": lambda _, env: env.np_random,
     "empty": lambda _: {},
+    "empty_list": lambda _: [],
+    "append": lambda _, values, item: values.append(item),
     "put": lambda key, keyed, value: {**keyed, key: value},
     "get": lambda key, keyed: keyed[key],
     "find": lambda key, keyed: key in keyed,
@@ -117,10 +119,29 @@ class Rehearsal:
         _, info = methods["reset"](env)
         for _ in range(longest):
             self._steps += 1
+            self._note_lists()
             mask = self._mask() if self._gives_masks else info.get(masks.KEY)
             *_, terminated, truncated, info = methods["step"](env, player.act(mask)[1])
             if terminated or truncated:
-                return
+                break
+        self._note_lists()
+
+    def _note_lists(self) -> None:
+        """What they hold changes with no assignment."""
+        unit, owners = self._unit, dict[int, str]()
+        for name in unit.fields:
+            if type(value := getattr(self._env, name, None)) is not list:
+                continue
+            other, changing = owners.setdefault(id(value), name), {*unit.updated, *unit.stored}
+            if other != name and changing & {name, other}:
+                raise refusal(
+                    f"self.{name} and self.{other} are one list: give each its own, with list()",
+                    unit.stored.get(name) or unit.stored.get(other) or unit.fields[name],
+                )
+            if name in self.kinds or (name in changing and kinds.kind_of(value)):
+                if name not in self.kinds:
+                    self._read_first.add(name)
+                self._write(name, value)
 
     def _mask(self) -> Any:
         before = self._env.np_random.bit_generator.state
@@ -175,7 +196,8 @@ class Rehearsal:
 
 def unsupported(unit: Unit, name: str, value: Any) -> CompileError:
     ways: dict[type, str] = {
-        list: "use a NumPy array, with a count if its length varies",
+        list: "a list may hold numbers, or equally long tuples of them",
+        collections.deque: "use a list, with pop(0)",
         str: "use an int or an IntEnum",
         dict: "use an attribute for each key",
         set: "use an array of flags",

@@ -48,6 +48,12 @@ def is_data(value: Any) -> bool:
     return kind_of(value, takes_lists=True) is not None
 
 
+def _is_text(value: Any) -> bool:
+    """A map in letters, or a list of names."""
+    is_nested = type(value) in (tuple, list) and 0 < len(value) <= 256
+    return type(value) is str or (is_nested and all(map(_is_text, value)))
+
+
 class Scope:
     """`enter` translates a function that this one calls, and gives the call."""
 
@@ -98,7 +104,7 @@ class Scope:
     def _plain(self, value: Any) -> Any:
         if isinstance(value, enum.IntEnum):
             return int(value)
-        if is_data(value) and isinstance(value, tuple | list):
+        if isinstance(value, tuple | list) and (is_data(value) or _is_text(value)):
             return tuple(map(self._plain, value))
         if is_data(value) and isinstance(value, np.ndarray):
             frozen = np.array(value, order="C")
@@ -154,6 +160,7 @@ class Scope:
         if isinstance(value, MethodType) and value.__self__ is self.env:
             value = MethodType(value.__func__, ENV)
         self.unit.frozen[name] = getattr(self.env, name)
+        self.unit.frozen_at.setdefault(name, self.line)
         return Known(value)
 
     def read(self, name: str) -> ast.expr:

@@ -8,7 +8,7 @@ from pyacrl.envs.compiled.jit.expressions import Expressions, text_of
 from pyacrl.envs.compiled.jit.fields import MOST_NOTES
 from pyacrl.envs.compiled.jit.refusal import Line
 from pyacrl.envs.compiled.jit.scope import Scope, is_data
-from pyacrl.envs.compiled.jit.syntax import Known
+from pyacrl.envs.compiled.jit.syntax import Known, Local
 from pyacrl.envs.compiled.jit.unit import ENV, SEED, Raise, Raised
 
 Body = list[ast.stmt]
@@ -18,10 +18,9 @@ _INSTEAD = {
     "Global": f"the envs would share a global: {_ON_SELF}",
     "Nonlocal": f"the envs would share it: {_ON_SELF}",
     "Try": "test for the case with `if`",
-    "FunctionDef": "make it a method, or a function of the module",
     "Import": "import at the top of the file",
     "ImportFrom": "import at the top of the file",
-    "Match": "use if and elif",
+    "Match": "match plain values only, or use if and elif",
 }
 
 
@@ -50,6 +49,19 @@ class Statements(ast.NodeVisitor):
     def generic_visit(self, node: ast.AST) -> Any:
         advice = _INSTEAD.get(type(node).__name__, "use assignments, if, for and while")
         self.scope.refuse(f"this statement does not compile: {advice}")
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> Body:
+        signature = node.args
+        has_extras = signature.vararg or signature.kwarg or signature.kwonlyargs
+        is_plain = not (has_extras or signature.defaults or node.decorator_list)
+        if not (is_plain and self._assigned.count(node.name) == 1 and node in self._body):
+            self.scope.refuse(
+                "an inner function must be defined once, outside any branch, with no defaults or "
+                "decorators: make it a method"
+            )
+        self.scope.variables.remove(node.name)
+        self.scope.namespace[node.name] = Local(node, self.scope)
+        return []
 
     def visit_Pass(self, node: ast.Pass) -> Body:
         return []
@@ -127,7 +139,12 @@ class Statements(ast.NodeVisitor):
         return self.visit_Assign(ast.Assign([node.target], node.value)) if node.value else []
 
     def visit_Assign(self, node: ast.Assign) -> Body:
-        value, (first, *others) = self.expressions.visit(node.value), node.targets
+        first, *others = node.targets
+        if isinstance(first, ast.Attribute) and not others and ast.unparse(node.value) == "[]":
+            return self._assign(first, self.scope.use("empty_list", first.attr))  # of its type
+        value = self.expressions.visit(node.value)
+        if isinstance(value, Known) and type(value.value) is tuple and isinstance(first, ast.Tuple):
+            value = ast.Tuple([self.scope.value(Known(each)) for each in value.value], ast.Load())
         is_object = isinstance(value, Known) and not is_data(value.value)
         if (
             is_object

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from pyacrl import extras
-from pyacrl.envs.compiled.jit import fields, kinds
+from pyacrl.envs.compiled.jit import fields, kinds, lists
 from pyacrl.envs.compiled.jit.fields import Field
-from pyacrl.envs.compiled.jit.kinds import Grid, Group, Kind, Number
+from pyacrl.envs.compiled.jit.kinds import Grid, Group, Kind, Listing, Number
 
 Array = np.ndarray[Any, Any]
 Values = dict[str, Any]  # by attribute. One that is not set yet is left out.
@@ -25,6 +25,11 @@ def fits(kind: Kind, value: Any) -> bool:
     if isinstance(kind, Group):
         is_whole = isinstance(value, tuple | list) and len(value) == len(kind.members)
         return is_whole and all(map(fits, kind.members, value))
+    if isinstance(kind, Listing):  # JSON makes a list of any tuple, and a snapshot the reverse
+        is_listed = isinstance(value, list | tuple)
+        item: Kind = Number(kind.dtype)
+        item = Group((item,) * kind.item_shape[0]) if kind.item_shape else item
+        return is_listed and all(fits(item, each) for each in value)
     if isinstance(kind, Grid) and kind.is_also_tuple and isinstance(value, tuple):
         value = np.array(value)
     found = kinds.kind_of(value)
@@ -82,6 +87,8 @@ class States:
 def _read(words: Array, kind: Kind) -> Any:
     if isinstance(kind, Group):
         return tuple(_read(*member) for member in _members(words, kind))
+    if isinstance(kind, Listing):
+        return lists.read(int(words[_OWNER]), kind)
     if not isinstance(kind, Grid):
         number = words.view(kind.dtype)[0]
         return number.item() if kind.is_python else number
@@ -105,6 +112,8 @@ def _write(words: Array, kind: Kind, value: Any, held: list[Array]) -> None:
         head = 0, 0, array.size, array.itemsize, array.ctypes.data
         words[: kind.words] = *head, *array.shape, *array.strides
         held.append(array)
+    elif isinstance(kind, Listing):
+        words[_OWNER] = lists.make(value, kind)
     else:
         words.view(kind.dtype)[0] = value
 
@@ -113,7 +122,7 @@ def _clear(words: Array, kind: Kind) -> None:
     if isinstance(kind, Group):
         for member in _members(words, kind):
             _clear(*member)
-    elif isinstance(kind, Grid) and words[_OWNER]:
+    elif isinstance(kind, Grid | Listing) and words[_OWNER]:
         _release(int(words[_OWNER]))
     words[: kind.words] = 0
 

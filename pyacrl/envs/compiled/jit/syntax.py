@@ -3,7 +3,7 @@
 import ast
 import inspect
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyacrl.envs.compiled.jit.refusal import Line, refusal
 
@@ -14,6 +14,13 @@ class Known(ast.expr):
     def __init__(self, value: Any = None) -> None:
         super().__init__()
         self.value = value
+
+
+class Local(NamedTuple):
+    """A function that is defined inside another, whose scope is `home`."""
+
+    tree: ast.FunctionDef
+    home: Any
 
 
 def definition(function: FunctionType, caller: Line | None) -> ast.FunctionDef:
@@ -57,13 +64,19 @@ def _numbers(value: Any) -> set[Any]:
     return {value} if type(value) in (int, float) and value == value else set()
 
 
-def names_in(node: ast.AST, context: type[ast.expr_context]) -> list[str]:
-    """With repeats. A comprehension's own variables count only as they are read."""
+def names_in(
+    node: ast.AST, context: type[ast.expr_context], is_outermost: bool = True
+) -> list[str]:
+    """With repeats. A comprehension's or an inner function's variables count only as read."""
     if isinstance(node, ast.Name):
         return [node.id] if isinstance(node.ctx, context) else []
     if isinstance(node, ast.comprehension) and context is ast.Store:
         return []
-    return [name for child in ast.iter_child_nodes(node) for name in names_in(child, context)]
+    if isinstance(node, ast.FunctionDef) and context is ast.Store and not is_outermost:
+        return [node.name]
+    return [
+        name for child in ast.iter_child_nodes(node) for name in names_in(child, context, False)
+    ]
 
 
 def load(name: str) -> ast.Name:

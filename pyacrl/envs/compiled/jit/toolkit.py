@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from pyacrl import extras
+from pyacrl.envs.compiled.jit.pipeline import Part
 
 numba = extras.require("numba", "jit")
 extending = extras.require("numba.extending", "jit")
@@ -22,7 +23,8 @@ types = numba.types
 Function = Callable[..., Any]
 DType = np.dtype[Any]
 intrinsic: Callable[[Function], Any] = extending.intrinsic
-jitable: Callable[[Function], Any] = extending.register_jitable(boundscheck=True)
+_OPTIONS = {"boundscheck": True, "pipeline_class": Part}
+jitable: Callable[[Function], Any] = extending.register_jitable(**_OPTIONS)
 
 REASON = re.compile("«(.*?)»", re.DOTALL)
 
@@ -39,7 +41,7 @@ def generic(choose: Function) -> Any:
         raise TypeError(f"{choose.__name__} exists in compiled code only")
 
     stub.__name__ = stub.__qualname__ = choose.__name__
-    extending.overload(stub, strict=False, jit_options={"boundscheck": True})(choose)
+    extending.overload(stub, strict=False, jit_options=_OPTIONS)(choose)
     return stub
 
 

@@ -1,16 +1,17 @@
 """Translates an env's `reset`, `step` and `action_masks`, and all that they call."""
 
 import ast
+import copy
 import functools
 import inspect
 from types import FunctionType, MethodType
 from typing import Any
 
-from pyacrl.envs.compiled.jit import syntax, unbound
+from pyacrl.envs.compiled.jit import sugar, syntax, unbound
 from pyacrl.envs.compiled.jit.refusal import Line, refusal
 from pyacrl.envs.compiled.jit.scope import Scope, is_data, namespace_of, outer_value
 from pyacrl.envs.compiled.jit.statements import Statements
-from pyacrl.envs.compiled.jit.syntax import Known
+from pyacrl.envs.compiled.jit.syntax import Known, Local
 from pyacrl.envs.compiled.jit.unit import ENV, SEED, STATE, Unit
 
 
@@ -81,10 +82,28 @@ class _Translator:
                 n: syntax.load(n) for n in sorted(free & caller.variables)
             }
             name = self._add(caller.file, dict(caller.namespace), [*given], target)
+        elif isinstance(target, Local):
+            name, given = self._inner(caller, target, arguments, keywords)
         else:
             name, given = self._specialised(caller, target, arguments, keywords)
         call = syntax.call(name, syntax.load(STATE), *map(caller.value, given.values()))
         return caller.on_state("mark", None, Known(caller.mark), call)
+
+    def _inner(
+        self, caller: Scope, target: Local, arguments: list[ast.expr], keywords: dict[str, ast.expr]
+    ) -> tuple[str, dict[str, ast.expr]]:
+        """It is passed the variables that it reads from around it, as they are at the call."""
+        tree, home = target
+        parameters = [each.arg for each in (*tree.args.posonlyargs, *tree.args.args)]
+        given = dict(zip(parameters, arguments, strict=False)) | keywords
+        if len(arguments) + len(keywords) != len(parameters) or given.keys() != {*parameters}:
+            caller.refuse(f"{tree.name} takes {', '.join(parameters) or 'no arguments'}")
+        read = {*syntax.names_in(ast.Module(tree.body, []), ast.Load)}
+        outer = sorted((read & home.variables) - {*parameters, *syntax.names_in(tree, ast.Store)})
+        if tree.name in read or (outer and caller is not home):
+            caller.refuse(f"{tree.name} cannot be called from here: make it a method")
+        given |= {name: syntax.load(name) for name in outer}
+        return self._add(home.file, dict(home.namespace), [*given], copy.deepcopy(tree.body)), given
 
     def _specialised(
         self, caller: Scope, target: Any, arguments: list[ast.expr], keywords: dict[str, ast.expr]
@@ -92,8 +111,16 @@ class _Translator:
         """Arguments that are not data, such as `self` and None, become part of the function."""
         if not isinstance(target, FunctionType):
             caller.refuse(f"{target!r} is not a Python function")
-        tree = syntax.definition(target, caller.line)
+        tree = sugar.plainer(syntax.definition(target, caller.line))
         given = _bound(caller, target, arguments, keywords)
+        present = []
+        for each, node in given.items():
+            is_none = isinstance(node, Known) and node.value is None
+            if is_none and sugar.drop_empty_default(tree, each):
+                given[each] = Known({})
+            elif caller.role_of(node).role == "read" or (isinstance(node, Known) and not is_none):
+                sugar.drop_default(tree, each)
+                present.append(each)
         assigned = syntax.names_in(tree, ast.Store)
         fixed = {
             name: node.value
@@ -101,7 +128,7 @@ class _Translator:
             if isinstance(node, Known) and not is_data(node.value) and name not in assigned
         }
         given = {name: node for name, node in given.items() if name not in fixed}
-        key = target, tuple(given), tuple((name, id(value)) for name, value in fixed.items())
+        key = target, tuple(given), *present, *((name, id(x)) for name, x in fixed.items())
         if key not in self._made:
             self._made[key] = None, fixed
             loaded = syntax.names_in(ast.Module(tree.body, []), ast.Load)

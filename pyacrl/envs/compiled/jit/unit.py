@@ -46,6 +46,7 @@ class Unit:
     # Reads of each that would tell a tuple from an array, unlike an index or a NumPy function.
     whole_reads: Counter[str] = field(default_factory=Counter)
     frozen: dict[str, Any] = field(default_factory=dict)  # attributes that are part of the code
+    frozen_at: dict[str, Line] = field(default_factory=dict)  # where each is first read
     constants: Constants = field(default_factory=Constants)
 
     def define(
