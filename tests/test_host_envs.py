@@ -201,4 +201,5 @@ def test_a_copy_goes_on_as_its_original_and_leaves_it_alone(clone):
         env.step(action)
         other = clone(env)
         ahead = [(other.step(action), other.action_masks()) for _ in range(40)]
-        assert_same(ahead, [(env.step(action), env.action_masks()) for _ in range(40)])
+        for found in ahead:
+            assert_same(found, (env.step(action), env.action_masks()))

@@ -179,6 +179,16 @@ def test_infos_of_compiled_envs_under_any_engine(engine, device, rollouts):
     require_agreement(agent, rollouts)
 
 
+@pytest.mark.parametrize("name", ["A2C", "VPG"])
+def test_a_table_reports_what_gymnasium_s_env_does(name, any_back_end, rollouts):
+    settings = SMALL | {"num_envs": 5, "device": any_back_end, "env_kwargs": {"success_rate": 0.6}}
+    found = []
+    for mode in ("auto", "sync"):
+        agent = getattr(pyacrl, name)("FrozenLake-v1", vectorization_mode=mode, **settings).learn(1)
+        found.append([*rollouts.pop()[0]["prob"], agent.evaluate(9).info["prob"]])
+    assert found[0] == pytest.approx(found[1]) and 0.2 < found[0][0] / found[0][1] < 0.6
+
+
 def test_envpool_gives_the_envs_own_numbers_alone(rollouts):
     envpool = pytest.importorskip("envpool")
     pool = envpool.make_gymnasium("Hopper-v4", num_envs=2, max_episode_steps=5)

@@ -24,21 +24,22 @@ std::unique_ptr<BoundKernelEnvs> make_envs(const BoundEnvType& bound,
                                            const std::vector<double>& keywords, int count,
                                            int time_limit, int threads, py::handle variables,
                                            py::handle streams, py::handle elapsed, py::handle ended,
-                                           py::handle fault) {
+                                           py::handle fault, py::handle tally) {
   const EnvType* type = &bound.type;
   require(count > 0 && time_limit >= 0, "count must be positive and time_limit not negative");
   auto envs = std::make_unique<BoundKernelEnvs>();
   Arrays& arrays = envs->arrays = Arrays::beside(bound.arrays);
   envs->threads = threads;
   envs->type = type;
-  const EnvState state{count,
-                       time_limit,
-                       arrays.get<double>(variables, "variables", Index(count) * type->state_size),
-                       arrays.get<std::uint64_t>(streams, "streams", Index(count) * Pcg64::kWords),
-                       arrays.get<std::int32_t>(elapsed, "elapsed", count),
-                       arrays.get<std::uint8_t>(ended, "ended", count),
-                       arrays.get<double>(fault, "fault", 1),
-                       nullptr};
+  const EnvState state{
+      count,
+      time_limit,
+      arrays.get<double>(variables, "variables", Index(count) * type->state_size),
+      arrays.get<std::uint64_t>(streams, "streams", Index(count) * Pcg64::kWords),
+      arrays.get<std::int32_t>(elapsed, "elapsed", count),
+      arrays.get<std::uint8_t>(ended, "ended", count),
+      arrays.get<double>(fault, "fault", 1),
+      arrays.get<double>(tally, "tally", Index(count) * (1 + 2 * type->info_size))};
   envs->batch = type->make(to_numbers(keywords, type->description.keywords), state);
   const DType dtype = type->observation_classes ? DType::i64 : DType::f32;
   envs->shape = {
@@ -111,7 +112,7 @@ void bind_envs(py::module_& module) {
   py::class_<BoundKernelEnvs, BoundEnvs>(module, "Envs", py::module_local())
       .def(py::init(&make_envs), py::keep_alive<1, 2>(), "kind"_a, py::kw_only(), "keywords"_a,
            "count"_a, "time_limit"_a, "threads"_a, "variables"_a, "streams"_a, "elapsed"_a,
-           "ended"_a, "fault"_a)
+           "ended"_a, "fault"_a, "tally"_a)
       .def("seed", seed)
       .def("reset", reset);
   bind_programs(module);

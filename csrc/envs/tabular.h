@@ -10,6 +10,7 @@ namespace pyacrl {
 struct Tabular {
   static constexpr int kStateSize = 2, kActionSize = 1;
   static constexpr int kActionChoices = 1;  // discrete; the table says how many
+  static constexpr int kInfoVariable = 1;
   static constexpr double kStepNanoseconds = 8;
 
   Table table;

@@ -132,6 +132,7 @@ class Envs(Stepper):
         elapsed: _Array,
         ended: _Array,
         fault: _Array,
+        tally: _Array,
     ) -> None: ...
     def seed(self, seeds: _Array, mask: _Array | None, /) -> None: ...
     def reset(

@@ -100,6 +100,7 @@ struct EnvType {
   int observation_size, observation_classes;
   bool step_draws;  // whether `step` takes random numbers
   std::function<std::unique_ptr<EnvBatch>(const Numbers& keywords, const EnvState&)> make;
+  int info_size = 0;
 };
 
 }  // namespace pyacrl

@@ -19,6 +19,10 @@ concept StepDraws =
 template <class Env>
 concept WritesObservations = requires { &Env::write_observation; };
 
+// For an env whose info is one variable of its state.
+template <class Env>
+concept Reports = requires { Env::kInfoVariable; };
+
 template <class Env>
 struct EnvKernels {
   using Real = Vector<double>;
@@ -238,6 +242,10 @@ struct EnvKernels {
       if (same_step) observe(first, count, step.final_observations);
       for_flagged(restart, [&](int j) {
         if (step.final_variables) keep_state(first + j, step.final_variables);
+        if constexpr (Reports<Env>) {
+          const double* info = state.variables + Env::kInfoVariable * state.count + first + j;
+          if (same_step) tally_episode(state.tally, first + j, info, 1, elapsed[j]);
+        }
         reset(first + j, default_options);
       });
     }
@@ -329,6 +337,7 @@ class EnvDriver final : public EnvBatch {
 template <class Env>
 EnvType driven(const Env& prototype, EnvType type) {
   type.step_draws = StepDraws<Env>;
+  type.info_size = Reports<Env>;
   type.make = [prototype, type]([[maybe_unused]] const Numbers& keywords, const EnvState& state) {
     Env env = prototype;
     if constexpr (requires { env.keywords; }) env.keywords = keywords;

@@ -93,4 +93,6 @@ def _put(envs: Vector, name: str, values: Sequence[Any]) -> None:
 
 def _can_answer(base: Vector) -> bool:
     workers = getattr(base, "processes", ())
+    if getattr(base, "is_stopped", False):
+        return False
     return not workers or (not base.closed and all(worker.is_alive() for worker in workers))

@@ -81,14 +81,14 @@ class NativeVectorEnv(DrivenVectorEnv):
         self._is_running = False
         self.move_count = 0
 
-        size = 8 * math.prod(self._observation_shape) + count * (8 * kind.state_size + 80)
+        size = 8 * math.prod(self._observation_shape) + count * (8 * kind.state_size + 104)
         place.require_memory(size, f"a batch of {count:,} envs")
         self._variables = place.zeros((kind.state_size, count), FLOAT64)
         self._streams = place.zeros((count, 4), INT64)
         self._elapsed = place.zeros(count, np.dtype(np.int32))
         self._ended = place.zeros(count, BOOL)
         self._fault = place.cast([math.inf], FLOAT64, "fault")
-        self.tally = RowTally((), count, place)
+        self.tally = RowTally(() if table is None else ["prob"], count, place)
         self.core = self._make_core(kind, self.max_episode_steps, self.threads)
         self.seeds: NumpyArray  # the last that each env was given, as words
         self.tags: dict[str, list[Any]] = {}  # the user's own attributes of each env
@@ -296,6 +296,7 @@ class NativeVectorEnv(DrivenVectorEnv):
             time_limit=max(limit, 0),
             threads=threads,
             fault=self._fault,
+            tally=self.tally.rows,
             **self._arrays(),
         )
 

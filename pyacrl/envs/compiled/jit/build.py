@@ -151,7 +151,7 @@ def _meanings(
     by_name = {field.name: field for field in layout}
     on_fields: dict[str, Callable[[Field], Any]] = {
         "read": fields.reader,
-        "empty_list": lambda field: lists.empty(field.kind),  # type: ignore[arg-type]
+        "empty_list": lambda field: lists.empty(field.kind),
         "write": lambda field: fields.writer(field, lambda *need: outgrown.append(need)),
         "is_none": lambda field: fields.tester(field, fields.NONE),
         "is_missing": lambda field: fields.tester(field, fields.MISSING),

@@ -22,7 +22,7 @@ def _payload(owner: int, kind: Listing, count: int = -1) -> tuple[Any, Any]:
     shape = (sizes[0] if count < 0 else count, *kind.item_shape)
     room = ctypes.c_char * (int(np.prod(shape)) * kind.dtype.itemsize)
     items = room.from_address(address + 16 + kind.dtype.itemsize)
-    return sizes, np.frombuffer(items, kind.dtype).reshape(shape)
+    return sizes, np.frombuffer(memoryview(items), kind.dtype).reshape(shape)
 
 
 def read(owner: int, kind: Listing) -> list[Any]:

@@ -10,11 +10,14 @@ from pyacrl.arrays import Array
 from pyacrl.envs.batch import EnvBatch
 from pyacrl.envs.hosted.edits import Edits
 from pyacrl.envs.hosted.remote import RemoteBatch
+from pyacrl.envs.hosted.workers.sharing import SharedState
 from pyacrl.envs.hosted.workers.vector import WorkerEnvs
 
 
 class WorkerBatch(RemoteBatch):
     envs: WorkerEnvs
+    shared: SharedState | None = None  # if the envs were to behave as they would in this process
+    _first_seed: int | None = None  # of workers that have yet to start
     _landing: Array | None = None
     _is_staggered = _is_ahead = False
 
@@ -25,6 +28,20 @@ class WorkerBatch(RemoteBatch):
         if envs.revive() is None:
             envs.revive = weakref.WeakMethod(self._restart_if_stopped)
         self._take_rows()
+
+    def probe(self, seed: int) -> None:
+        if self._is_stopped:
+            self._first_seed = seed
+        else:
+            super().probe(seed)
+
+    def resume(self) -> None:
+        if self.shared and (name := self.shared.changed()):
+            raise ValueError(
+                f"{name} has changed, and {self.name} steps in worker processes, which cannot see "
+                "that: pass vectorization_mode='sync', or change the envs with envs.set_attr"
+            )
+        super().resume()
 
     def pause(self) -> None:
         super().pause()
@@ -125,4 +142,7 @@ class WorkerBatch(RemoteBatch):
         self.envs.stop()
 
     def _start_workers(self) -> None:
-        self.envs.start(secrets.randbits(30))
+        seed, self._first_seed = self._first_seed, None
+        self.envs.start(secrets.randbits(30) if seed is None else seed)
+        if seed is not None:  # an env may count its resets
+            self.reset(seed)

@@ -1,11 +1,13 @@
 """Whether envs go to workers, and to how many."""
 
+import contextlib
+import contextvars
 import functools
 import logging
 import math
 import multiprocessing
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from gymnasium.vector import AutoresetMode
 
@@ -13,7 +15,7 @@ from pyacrl import machine
 from pyacrl.arrays import Array
 from pyacrl.envs.batch import EnvBatch
 from pyacrl.envs.hosted.local import Env, LocalBatch
-from pyacrl.envs.hosted.workers import trial
+from pyacrl.envs.hosted.workers import sharing, trial
 from pyacrl.envs.hosted.workers.batch import WorkerBatch
 from pyacrl.envs.hosted.workers.processes import start_method
 from pyacrl.envs.hosted.workers.vector import WorkerEnvs
@@ -24,8 +26,18 @@ MOST_ENVS = 1024  # since each may need a process
 _MOST_UNASKED = 64  # processes beyond the cores, for envs that wait
 # Seconds, for a batch and for each of its workers.
 _SIGNALS, _START = (40e-6, 2e-6), (0.2, 0.05)
-_QUICK_STEP = 20e-6  # seconds
 _LEAST_GAIN = 1.25
+_IS_RESTING = contextvars.ContextVar("is_resting", default=False)
+
+
+@contextlib.contextmanager
+def resting() -> Iterator[None]:
+    """Workers that an id takes unasked meanwhile start only when their envs are needed."""
+    token = _IS_RESTING.set(True)
+    try:
+        yield
+    finally:
+        _IS_RESTING.reset(token)
 
 
 def in_workers(
@@ -52,14 +64,19 @@ def where_it_pays(
         return LocalBatch(make, count)
     if not is_id or start_method() != "fork":  # spawn needs a __main__ guard, and takes seconds
         return _AdvisingBatch(make, count, functools.partial(_plan, count, cores, steps))
-    cost = trial.measure(make, seed)
-    # In workers, an env that draws from a global stream would play other episodes.
-    if cost and not cost.draws_globally and (workers := _plan(count, cores, steps, cost)):
+    cost = trial.measure(make, seed, True)
+    if cost and cost.shares:  # in workers, they would play other episodes
+        logger.info(f"the envs stay in this process, since they share {cost.shares}")
+    elif cost and (workers := _plan(count, cores, steps, cost)):
+        known = cost.description if _IS_RESTING.get() else None
         try:
-            batch = WorkerBatch(WorkerEnvs(make, count, seed, workers, AutoresetMode.DISABLED))
+            envs = WorkerEnvs(make, count, seed, workers, AutoresetMode.DISABLED, known)
         except Exception as error:
             logger.info(f"the envs stay in this process, since they fail in workers: {error}")
         else:
+            batch = WorkerBatch(envs)
+            batch.gives_masks = cost.gives_masks
+            batch.shared = sharing.SharedState(cost.classes).keep_settings(cost.marks or {})
             logger.info(f"{batch.name} steps in {workers} worker processes")
             batch.width = LocalBatch.width  # its copies are made in this process
             return batch
@@ -72,7 +89,7 @@ def _plan(count: int, cores: int, steps: int, cost: trial.Cost) -> int:
     here = cost.seconds * count
     there = cost.seconds * math.ceil(count / workers) + _SIGNALS[0] + _SIGNALS[1] * workers
     repays_start = (here - there) * steps / count > _START[0] + _START[1] * workers
-    is_slow = cost.seconds > _QUICK_STEP
+    is_slow = cost.seconds > trial.QUICK_STEP
     return workers if is_slow and here > _LEAST_GAIN * there and repays_start else 0
 
 

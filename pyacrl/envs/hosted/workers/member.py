@@ -55,6 +55,11 @@ class Description(NamedTuple):
     render_mode: str | None
     has_scores: bool
 
+    @classmethod
+    def of(cls, batch: LocalBatch) -> "Description":
+        spaces, envs = (batch.observation_space, batch.action_space), batch.envs
+        return cls(batch.name, spaces, envs.metadata, envs.render_mode, batch.scores is not None)
+
 
 class Member:
     """The caller asks for its public methods by name."""
@@ -74,12 +79,6 @@ class Member:
         self.endings: list[tuple[int, Numbers]] = []  # of the last step
         self.batch.on_ending = self._note_ending
         self._halves, self.turn = halves(range(len(span))), 0
-
-    def describe(self) -> Description:
-        batch, envs = self.batch, self._envs
-        spaces = batch.observation_space, batch.action_space
-        has_scores = batch.scores is not None
-        return Description(batch.name, spaces, envs.metadata, envs.render_mode, has_scores)
 
     def share(self, file: int, count: int) -> Rows:
         batch, own = self.batch, self._own
@@ -173,7 +172,7 @@ def serve(
     """After a failure it stays until it is dismissed, so that none is taken for a death."""
     try:
         member = Member(make, span, count, seed, mode)
-        send(pipe, member.describe())
+        send(pipe, Description.of(member.batch))
     except Exception as error:
         send(pipe, Failure.of(error, name_span(span)))
         pipe.poll(None)

@@ -5,7 +5,7 @@ import functools
 import resource
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +14,12 @@ import numpy as np
 from pyacrl.arrays import BOOL, FLOAT64, HOST, Array
 from pyacrl.envs.hosted.local import Env, LocalBatch
 from pyacrl.envs.hosted.streams import global_streams
+from pyacrl.envs.hosted.workers import sharing
+from pyacrl.envs.hosted.workers.member import Description
 from pyacrl.envs.hosted.workers.processes import Processes, send
 
 STEPS = 48
+QUICK_STEP = 20e-6  # seconds, under which workers never pay
 _SECONDS = 0.1  # after which no more steps are begun
 _LONGEST = 3.0  # seconds of stepping, after which a trial is given up
 
@@ -24,7 +27,12 @@ _LONGEST = 3.0  # seconds of stepping, after which a trial is given up
 class Cost(NamedTuple):
     seconds: float  # of one env's usual step
     waits: bool  # it spends much of its time asleep, or on a socket
-    draws_globally: bool = False
+    # What only a spare env shows.
+    shares: str | None = None  # something outside it that it changes, as its copies would see
+    classes: Sequence[tuple[str, str]] = ()
+    marks: dict[str, Any] | None = None  # of their `SharedState`
+    description: Description | None = None  # None if there is more to know than it and the next say
+    gives_masks: bool = False
 
 
 class Stopwatch:
@@ -51,14 +59,14 @@ class Stopwatch:
         return Cost(statistics.median(self.laps) / num_envs, asleep > busy / 4)
 
 
-def measure(make: Callable[[], Env], seed: int) -> Cost | None:
+def measure(make: Callable[[], Env], seed: int, looks_for_sharing: bool = False) -> Cost | None:
     """In a process of its own, so that this one stays as it was.
 
     None if the env fails there, which also shows up one that cannot live in a fork.
     """
     trial = Processes()
     try:
-        trial.start("a spare env", functools.partial(_report, make, seed))
+        trial.start("a spare env", functools.partial(_report, make, seed, looks_for_sharing))
         trial.wait(trial.pipes[0].poll)
         is_made = trial.receive(0)
         cost: Cost | None = trial.receive(0) if is_made and trial.pipes[0].poll(_LONGEST) else None
@@ -69,22 +77,38 @@ def measure(make: Callable[[], Env], seed: int) -> Cost | None:
     return cost
 
 
-def _report(make: Callable[[], Env], seed: int, pipe: Any) -> None:
+def _report(make: Callable[[], Env], seed: int, looks_for_sharing: bool, pipe: Any) -> None:
     with contextlib.ExitStack() as undo:
         try:
             streams, batch = global_streams(), LocalBatch(make, 1).owned()
             undo.callback(batch.close)
             send(pipe, True)
             if batch.envs.render_mode == "human" or batch.identity & batch.envs.borrowed:
-                send(pipe, None)  # it draws on the screen, or exists only once
+                cost = None  # it draws on the screen, or exists only once
             else:
-                send(pipe, _play(batch, seed)._replace(draws_globally=global_streams() != streams))
+                cost = _play(batch, seed)
+            if cost and looks_for_sharing and cost.seconds > QUICK_STEP:
+                cost = _with_sharing(cost, batch, make, seed)
+                if global_streams() != streams:
+                    cost = cost._replace(shares="a global random stream")
+            send(pipe, cost)
         except Exception:  # training will report it, in its own words
             send(pipe, None)
         pipe.poll(None)
 
 
-def _play(batch: LocalBatch, seed: int) -> Cost:
+def _with_sharing(cost: Cost, batch: LocalBatch, make: Callable[[], Env], seed: int) -> Cost:
+    """The first env has filled any caches, so what a second one changes is state."""
+    classes = sharing.classes_of(batch.envs.envs[0])
+    shared = sharing.SharedState(classes, make)
+    with contextlib.closing(LocalBatch(make, 1).owned()) as second:
+        _play(second, seed + 1, to_an_ending=len(shared.marks) > 1)
+        changed = shared.changed()
+    description = None if batch.has_statistics else Description.of(batch)
+    return Cost(*cost[:2], changed, classes, shared.marks, description, batch.gives_masks)
+
+
+def _play(batch: LocalBatch, seed: int, to_an_ending: bool = False) -> Cost:
     batch.probe(seed)
     if batch.gives_masks:
         batch.prepare(HOST, True)
@@ -93,6 +117,9 @@ def _play(batch: LocalBatch, seed: int) -> Cost:
     rows, deadline = [np.zeros(1, x) for x in (FLOAT64, BOOL, BOOL)], time.monotonic() + _SECONDS
     while not watch.laps or (len(watch.laps) < STEPS and time.monotonic() < deadline):
         watch.time(batch.step, _any_action(batch, random), *rows)
+    deadline += _SECONDS
+    while to_an_ending and not (rows[1] | rows[2]) and time.monotonic() < deadline:
+        batch.step(_any_action(batch, random), *rows)
     return watch.cost(1)
 
 

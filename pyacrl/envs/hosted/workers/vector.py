@@ -7,7 +7,7 @@ import multiprocessing.connection
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.reduction import send_handle
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -33,8 +33,15 @@ class WorkerEnvs(GuardsAttributes, VectorEnv[Any, Any, Any]):
     rows: Rows
 
     def __init__(
-        self, make: Callable[[], Env], count: int, seed: int, workers: int, mode: AutoresetMode
+        self,
+        make: Callable[[], Env],
+        count: int,
+        seed: int,
+        workers: int,
+        mode: AutoresetMode,
+        known: Description | None = None,
     ) -> None:
+        """Envs that are `known` start out stopped."""
         self._make, self.num_envs, self.autoreset_mode = make, count, mode
         bounds = [count * i // workers for i in range(workers + 1)]
         self._spans = [*itertools.starmap(range, itertools.pairwise(bounds))]
@@ -46,7 +53,13 @@ class WorkerEnvs(GuardsAttributes, VectorEnv[Any, Any, Any]):
         self.edits: list[Edits] = []  # of each env
         self.moves = 0  # goes up whenever the envs may have moved
         self.revive: Callable[[], Any] = lambda: None  # gives what restarts stopped workers
-        self.start(seed)
+        if known is None:
+            self.start(seed)
+        else:
+            self._make_processes()
+            self.stop()
+            with nameless_file() as file:
+                self._describe([known], file)
         self.is_built = True
 
     @property
@@ -65,25 +78,14 @@ class WorkerEnvs(GuardsAttributes, VectorEnv[Any, Any, Any]):
         )
 
     def start(self, seed: int) -> None:
-        context, count = multiprocessing.get_context(start_method()), len(self._spans)
-        spare_cores = machine.thread_count(None) - count
-        self._bells = [Bell(context, spare_cores >= 0) for _ in self._spans]
-        self._countdowns = [Countdown(context, count, spare_cores > 0) for _ in self.halves]
-        self._under_way: list[int] = []
-        self._finished: dict[int, Endings] = {}
-        self._orders = []
-        self._workers = workers = Processes(functools.partial(_ring, self._orders, self._bells))
+        self._make_processes()
+        workers = self._workers
         with self._stopping_on_failure(), nameless_file() as file:
             for span, bell in zip(self._spans, self._bells, strict=True):
                 parts = self._make, span, self.num_envs, seed, self.autoreset_mode
                 work = functools.partial(serve, *parts)
                 workers.start(name_span(span), work, bell, *self._countdowns)
-            self._describe(workers.gather(_raise_failure))
-            layouts = (
-                observation_layout(self.single_observation_space),
-                action_layout(self.single_action_space),
-            )
-            self.rows = Rows(file.fileno(), self.num_envs, *layouts)
+            self._describe(workers.gather(_raise_failure), file)
             self._orders.append(self.rows.order)
             for pipe, process in zip(workers.pipes, workers.members, strict=True):
                 send(pipe, "rows")
@@ -156,6 +158,16 @@ class WorkerEnvs(GuardsAttributes, VectorEnv[Any, Any, Any]):
         finally:
             self.stop()
 
+    def _make_processes(self) -> None:
+        context, count = multiprocessing.get_context(start_method()), len(self._spans)
+        spare_cores = machine.thread_count(None) - count
+        self._bells = [Bell(context, spare_cores >= 0) for _ in self._spans]
+        self._countdowns = [Countdown(context, count, spare_cores > 0) for _ in self.halves]
+        self._under_way: list[int] = []
+        self._finished: dict[int, Endings] = {}
+        self._orders = []
+        self._workers = Processes(functools.partial(_ring, self._orders, self._bells))
+
     def _order(self, order: int, countdown: int) -> None:
         self.rows.order[0] = order
         self._countdowns[countdown].start()
@@ -179,7 +191,7 @@ class WorkerEnvs(GuardsAttributes, VectorEnv[Any, Any, Any]):
         half = self._under_way.pop(0)
         self._finished[half] = self._await(half, self.halves[half])
 
-    def _describe(self, found: list[Description]) -> None:
+    def _describe(self, found: list[Description], file: IO[bytes]) -> None:
         first = found[0]
         if any(each.spaces != first.spaces for each in found):
             raise ValueError(f"the envs of {first.name} do not all have the same spaces")
@@ -190,6 +202,8 @@ class WorkerEnvs(GuardsAttributes, VectorEnv[Any, Any, Any]):
         self.single_observation_space, self.single_action_space = first.spaces
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
+        layouts = observation_layout(first.spaces[0]), action_layout(first.spaces[1])
+        self.rows = Rows(file.fileno(), self.num_envs, *layouts)
 
     def _split(self, values: Any) -> list[tuple[Any]]:
         if len(values) != self.num_envs:
