@@ -6,6 +6,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 import pyacrl
@@ -48,11 +49,8 @@ def test_it_learns_in_physical_units_where_the_defaults_do_not():
 
 
 def test_only_the_spaces_count_and_never_the_name():
-    assert (
-        preset("ppo", pendulum)
-        == preset("ppo", Battery)
-        == preset("ppo", Still) | {"log_std_init": -0.5}
-    )
+    assert preset("ppo", pendulum) == preset("ppo", Battery) != preset("ppo", Still)
+    assert preset("ppo", "Taxi-v4") == preset("ppo", Still)
     assert preset("ppo", "Pendulum-v1") != preset("ppo", pendulum)  # an id may have its own
 
 
@@ -71,10 +69,7 @@ def test_an_env_that_has_a_number_of_its_own_keeps_it():
         (pyacrl.make_vec("Pendulum-v1", 300), 300),
         (lambda: gymnasium.make_vec("Pendulum-v1", 3), 3),
         (lambda: gymnasium.make_vec("Pendulum-v1", 1), 1),
-        (
-            lambda num_envs: pyacrl.make_vec("Pendulum-v1", num_envs),
-            preset("ppo", Still)["num_envs"],
-        ),
+        (lambda num_envs: pyacrl.make_vec("Pendulum-v1", num_envs), 8),
     ]
     for source, count in sources:
         assert PPO.from_preset(source, total_steps=64).learn().envs.num_envs == count
@@ -107,6 +102,7 @@ def test_a_module_of_the_user_s_gets_pixels_as_they_are():
     env = Still((7, 7, 3), "uint8")
     module = pyacrl.MlpPolicy(env.observation_space, env.action_space)
     assert not PPO.from_preset(env, policy=module).config.normalizes_observations
+    assert not PPO.from_preset(env, encoder=torch.nn.Flatten()).config.normalizes_observations
 
 
 def test_any_budget_and_number_of_envs_and_ranks_gives_sizes_that_fit(monkeypatch):
