@@ -18,6 +18,7 @@ from pyacrl.arrays import Array
 from pyacrl.checkpoint import container
 from pyacrl.config import CONFIGS, Config, EpisodicConfig, NPGConfig
 from pyacrl.envs.batch import Vector
+from pyacrl.envs.hosted.workers import choice
 from pyacrl.envs.opening import EnvLike, require_makeable
 from pyacrl.files import PathLike, write_atomically
 from pyacrl.networks import statistics, watch
@@ -163,7 +164,8 @@ class Agent(Generic[ConfigType]):
         arguments = saved.arguments(env, policy, changes)
         if policy is not None:  # its weights are about to be replaced
             statistics.remember(policy, {})
-        agent = cls(arguments.pop("env"), **arguments)
+        with choice.resting():  # many a loaded agent only acts
+            agent = cls(arguments.pop("env"), **arguments)
         try:
             agent._go_on_from(saved, changes)
         except BaseException as error:
