@@ -12,18 +12,20 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 import pyacrl.sb3
 from benchmarks import machine, report
 from benchmarks.__main__ import PAUSE
 from benchmarks.timing import NotInstalledError, Timer, compare, wall_clock
 from examples import cleanrl_style_ppo as example
+from examples.envs.inventory import Inventory
 
 ENV = "Pendulum-v1"
 CALLBACK_PERIOD = 1000  # steps; so that they fire twice in every rollout
@@ -31,7 +33,10 @@ Setup = Callable[[], Timer]
 
 
 def _model(algorithm: Any, env: Any, **settings: Any) -> Any:
-    model = algorithm("MlpPolicy", env, seed=0, device="cpu", **settings)
+    is_dict = isinstance(getattr(env, "observation_space", None), gymnasium.spaces.Dict)
+    model = algorithm(
+        "MultiInputPolicy" if is_dict else "MlpPolicy", env, seed=0, device="cpu", **settings
+    )
     model.set_logger(Logger(None, []))  # the default one makes a directory in each `learn`
     return model
 
@@ -119,9 +124,10 @@ def groups(folder: str) -> dict[str, tuple[int, dict[str, Setup]]]:
     ours, pieces = pyacrl.sb3, {"rollout_buffer_class": pyacrl.sb3.RolloutBuffer}
 
     def pair(setup: Any, *args: Any, name: str = "PPO", **settings: Any) -> dict[str, Setup]:
+        stock = sb3_contrib if name == "MaskablePPO" else sb3
         return {
             label: partial(setup, getattr(library, name), *args, **settings)
-            for label, library in (("stock", sb3), ("whole", ours))
+            for label, library in (("stock", stock), ("whole", ours))
         }
 
     def with_pieces(
@@ -132,6 +138,17 @@ def groups(folder: str) -> dict[str, tuple[int, dict[str, Setup]]]:
         return both | {"pieces": partial(plain, getattr(sb3, name), native, **pieces, **settings)}
 
     own = partial(with_own_callback, ours.PPO, partial(ours.VecEnv, ENV))
+    compiled = partial(ours.VecEnv, Inventory, vectorization_mode="jit")
+    in_workers = {
+        label: partial(
+            plain, kind, partial(make_vec_env, Inventory, 16, vec_env_cls=envs), n_steps=128
+        )
+        for label, kind, envs in (
+            ("stock", sb3_contrib.MaskablePPO, partial(SubprocVecEnv, start_method="fork")),
+            ("whole", ours.MaskablePPO, partial(SubprocVecEnv, start_method="fork")),
+            ("whole + VecEnv", ours.MaskablePPO, ours.VecEnv),
+        )
+    }
     return {
         "default": (2048, with_pieces(ENV, 1)),
         "wide": (
@@ -143,6 +160,13 @@ def groups(folder: str) -> dict[str, tuple[int, dict[str, Setup]]]:
         "own-callback": (2048, pair(with_own_callback, lambda: ENV) | {"whole + VecEnv": own}),
         "normalize": (2048, pair(plain, lambda: VecNormalize(make_vec_env(ENV, 4)), n_steps=512)),
         "python-env": (2048, pair(plain, lambda: gymnasium.Wrapper(gymnasium.make(ENV)))),
+        "inventory": (2048, pair(plain, Inventory)),
+        "masked": (
+            2048,
+            pair(plain, Inventory, name="MaskablePPO")
+            | {"whole + jit": partial(plain, ours.MaskablePPO, compiled)},
+        ),
+        "workers": (2048, in_workers),
         "half-cheetah": (2048, pair(plain, half_cheetah)),
         **{
             f"script-{count}": (

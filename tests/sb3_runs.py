@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.logger import KVWriter, Logger
@@ -14,12 +15,15 @@ from pyacrl.envs import native_envs
 WITH_COUNTERPART = [env_id for env_id, kind in native_envs().items() if kind.has_counterpart]
 FIELDS = (
     *("observations", "actions", "rewards", "episode_starts"),
-    *("values", "log_probs", "advantages", "returns"),
+    *("values", "log_probs", "advantages", "returns", "action_masks"),
 )
 SMALL = {"PPO": {"n_steps": 24, "batch_size": 12, "n_epochs": 2}, "A2C": {"n_steps": 24}}
+SMALL["MaskablePPO"] = SMALL["PPO"]
 
 
 def close(ours, theirs, what=""):
+    if isinstance(theirs, dict):
+        return [close(ours[key], part, what) for key, part in theirs.items()]
     np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=2e-4, err_msg=str(what))
 
 
@@ -34,19 +38,27 @@ class Tape(KVWriter):
         self.logs.append((step, dict(key_values), dict(key_excluded)))
         if "time/iterations" in key_values:
             buffer = self.model.rollout_buffer
-            self.rollouts.append({name: getattr(buffer, name).copy() for name in FIELDS})
+            fields = {name: getattr(buffer, name, np.zeros(0)) for name in FIELDS}
+            if isinstance(fields["observations"], dict):
+                fields |= fields.pop("observations")
+            self.rollouts.append(copy.deepcopy(fields))
 
 
 def build(library, algorithm, env, **settings):
     settings = {"seed": 3, "device": "cpu"} | SMALL[algorithm] | copy.deepcopy(settings)
-    model = getattr(library, algorithm)("MlpPolicy", env, **settings)
+    is_dict = isinstance(getattr(getattr(env, "observation_space", None), "spaces", None), dict)
+    library = sb3_contrib if (library, algorithm) == (sb3, "MaskablePPO") else library
+    model = getattr(library, algorithm)(
+        "MultiInputPolicy" if is_dict else "MlpPolicy", env, **settings
+    )
     return model, Tape(model)
 
 
 def dictate_actions(model, rollouts):
     script = (row for rollout in rollouts for row in rollout["actions"])
     shape = (model.n_envs, -1) if model.action_space.shape else -1
-    dtype = torch.float32 if model.action_space.shape else torch.int64
+    is_real = type(model.policy.action_dist).__name__.startswith(("Diag", "Bernoulli"))
+    dtype = torch.float32 if is_real else torch.int64
     model.policy.action_dist.sample = lambda: torch.tensor(next(script), dtype=dtype).reshape(shape)
 
 
@@ -67,7 +79,7 @@ def assert_same_runs(our_tape, stock_tape):
     ours, stock = our_tape.model, stock_tape.model
     assert (ours.num_timesteps, ours._n_updates) == (stock.num_timesteps, stock._n_updates)
     for mine, theirs in zip(our_tape.rollouts, stock_tape.rollouts, strict=True):
-        for name in FIELDS:
+        for name in theirs:
             assert (mine[name].shape, mine[name].dtype) == (theirs[name].shape, theirs[name].dtype)
             close(mine[name], theirs[name], name)
     for tape in (our_tape, stock_tape):

@@ -33,6 +33,8 @@ from torch import nn
 
 import pyacrl.sb3
 
+DECAY = {"weight_decay": 0.5, "eps": 1e-3}
+
 
 def short(env_id="Pendulum-v1", count=2, **options):
     return lambda: make_vec_env(env_id, count, 0, env_kwargs={"max_episode_steps": 17}, **options)
@@ -57,6 +59,11 @@ def test_a_run_is_sb3s_run_given_its_actions(algorithm, env_id):
         ("PPO", {"policy_kwargs": {"net_arch": [], "optimizer_kwargs": {"betas": (0.5, 0.9)}}}),
         ("PPO", {"rollout_buffer_class": pyacrl.sb3.RolloutBuffer, "gae_lambda": 0.5}),
         ("A2C", {"use_rms_prop": False, "normalize_advantage": True, "ent_coef": 0.1}),
+        *[("PPO", {"policy_kwargs": {"activation_fn": x}}) for x in (nn.ELU, nn.SiLU, nn.GELU)],
+        *[
+            ("PPO", {"policy_kwargs": {"optimizer_class": x, "optimizer_kwargs": DECAY}})
+            for x in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
+        ],
         ("A2C", {"n_steps": 1, "rms_prop_eps": 1e-2}),
     ],
 )
@@ -160,6 +167,11 @@ class Buffer(RolloutBuffer):
     pass
 
 
+class Doubting(ActorCriticPolicy):
+    def predict_values(self, obs):
+        return 0.5 * super().predict_values(obs)
+
+
 def hook(model):
     model.policy.action_net.register_forward_hook(lambda module, inputs, output: 2 * output)
 
@@ -177,7 +189,7 @@ def add_parameter(model):
     [
         ({"use_sde": True}, None, "gSDE"),
         ({"policy_kwargs": {"features_extractor_class": Extractor}}, None, "Extractor"),
-        ({"policy_kwargs": {"activation_fn": nn.ELU}}, None, "ELU"),
+        ({"policy_kwargs": {"activation_fn": nn.Softplus}}, None, "Softplus"),
         ({"rollout_buffer_class": Buffer}, None, "Buffer"),
         ({}, hook, "hook"),
         ({}, replace_method, "replaced method"),
@@ -200,13 +212,18 @@ def test_what_the_engine_cannot_do_is_sb3s_own_run(settings, change, reason, cap
 @pytest.mark.parametrize(
     ("policy", "make_env"),
     [
-        ("MultiInputPolicy", observing(spaces.Dict(x=spaces.Box(-9, 9, (3,))), lambda x: {"x": x})),
-        ("MlpPolicy", observing(spaces.MultiDiscrete([2] * 3), lambda x: (x > 0).astype(int))),
+        (
+            "MultiInputPolicy",
+            observing(
+                spaces.Dict(x=spaces.Box(0, 255, (1, 36, 36), np.uint8)),
+                lambda x: {"x": np.full((1, 36, 36), x[0] + 9, np.uint8)},
+            ),
+        ),
         (
             "MlpPolicy",
             observing(spaces.Box(0, 255, (1, 3, 3), np.uint8), lambda x: np.uint8([[x + 9] * 3])),
         ),
-        (type("Policy", (ActorCriticPolicy,), {}), short()),
+        (Doubting, short()),
     ],
 )
 def test_other_spaces_and_policies_are_sb3s_own_run(policy, make_env):
@@ -221,7 +238,7 @@ def test_other_spaces_and_policies_are_sb3s_own_run(policy, make_env):
 @pytest.mark.parametrize(
     ("options", "change", "reason"),
     [
-        ({"optimizer_kwargs": {"weight_decay": 0.1, "eps": 1e-5}}, None, "weight_decay"),
+        ({"optimizer_kwargs": {"amsgrad": True, "eps": 1e-5}}, None, "amsgrad"),
         ({"optimizer_class": RMSpropTFLike}, None, "RMSpropTFLike"),
         ({}, lambda policy: policy.log_std.requires_grad_(False), "frozen"),
         ({}, lambda policy: policy.log_std.register_hook(lambda gradient: -gradient), "hook"),

@@ -8,8 +8,8 @@ import stable_baselines3 as sb3
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import explained_variance
 
-from pyacrl.sb3.binding import Learner
 from pyacrl.sb3.dispatch import Dispatcher
+from pyacrl.sb3.learner import Learner
 from pyacrl.sb3.placement import Placed
 from pyacrl.sb3.rollout import Rollout
 from pyacrl.sb3.stock import inspect_class, is_stock
@@ -33,7 +33,9 @@ class _Fused(OnPolicyAlgorithm):
         dispatcher = self._dispatcher
         inspect_class.cache_clear()
         # A user's own train() or dump_logs() may look at the envs between two rollouts.
-        dispatcher.spans_rollouts = is_stock(self, (PPO, A2C))
+        dispatcher.spans_rollouts = type(self).__module__.startswith("pyacrl.") and is_stock(
+            self, [type(self)]
+        )
         try:
             return super().learn(*args, **kwargs)
         finally:
@@ -43,17 +45,31 @@ class _Fused(OnPolicyAlgorithm):
     def collect_rollouts(
         self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int
     ) -> bool:
+        return self._collect(env, callback, rollout_buffer, n_rollout_steps)
+
+    def _collect(
+        self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int, *use_masking: bool
+    ) -> bool:
         dispatcher, stock = self._dispatcher, super().collect_rollouts
         network = None
         if n_rollout_steps != rollout_buffer.buffer_size:
             dispatcher.note(self, "rollout", "n_steps is not the size of the rollout buffer")
         elif self._stands_in_for(stock, "collect_rollouts", "rollout"):
             network = dispatcher.network(self, rollout_buffer)
-        if network is None or self._last_obs is None:
+        reads_masks = any(use_masking)
+        is_misused = reads_masks and not env.has_attr("action_masks")  # stock code will say so
+        if (
+            network is None
+            or self._last_obs is None
+            or is_misused
+            or network.storage.is_masked != bool(use_masking)
+        ):
             dispatcher.return_state()
-            return stock(env, callback, rollout_buffer, n_rollout_steps)
+            return stock(env, callback, rollout_buffer, n_rollout_steps, *use_masking)
         try:
-            return Rollout(self, dispatcher, env, callback, rollout_buffer).collect(network)
+            return Rollout(self, dispatcher, env, callback, rollout_buffer).collect(
+                network, reads_masks
+            )
         finally:
             if not dispatcher.spans_rollouts:
                 dispatcher.return_state()
@@ -92,27 +108,23 @@ class _Fused(OnPolicyAlgorithm):
         return False
 
 
-class PPO(_Fused, sb3.PPO, Placed):
-    """`stable_baselines3.PPO`, with the same arguments, logs and saved files."""
-
-    _stock = sb3.PPO
-
+class FusedPPO(_Fused):
     def _train(self, learner: Learner) -> None:
         model: Any = self
         progress, record = self._current_progress_remaining, self.logger.record
         clip_range = model.clip_range(progress)
-        clip_range_vf = math.inf if self.clip_range_vf is None else model.clip_range_vf(progress)
+        clip_range_vf = math.inf if model.clip_range_vf is None else model.clip_range_vf(progress)
         settings = FusedUpdate(
-            epochs=self.n_epochs,
-            batch_size=self.batch_size or self.n_steps * self.n_envs,
-            kl_limit=math.inf if self.target_kl is None else 1.5 * self.target_kl,
+            epochs=model.n_epochs,
+            batch_size=model.batch_size or self.n_steps * self.n_envs,
+            kl_limit=math.inf if model.target_kl is None else 1.5 * model.target_kl,
             use_ratio=True,
-            normalize_advantage=bool(self.normalize_advantage),
+            normalize_advantage=bool(model.normalize_advantage),
             clip_range_vf=clip_range_vf,
             ent_coef=self.ent_coef,
             vf_coef=self.vf_coef,
         )
-        outcome = update(self, learner, self._dispatcher.storage, settings, clip_range)
+        outcome = update(self, learner, settings, clip_range)
         self._n_updates += outcome.epochs
         overall, last = outcome.overall, outcome.last_minibatch
         if outcome.was_stopped and self.verbose >= 1:
@@ -125,8 +137,14 @@ class PPO(_Fused, sb3.PPO, Placed):
         record("train/clip_fraction", overall.clip_fraction)
         record("train/loss", loss)
         record("train/clip_range", clip_range)
-        if self.clip_range_vf is not None:
+        if model.clip_range_vf is not None:
             record("train/clip_range_vf", clip_range_vf)
+
+
+class PPO(FusedPPO, sb3.PPO, Placed):
+    """`stable_baselines3.PPO`, with the same arguments, logs and saved files."""
+
+    _stock = sb3.PPO
 
 
 class A2C(_Fused, sb3.A2C, Placed):
@@ -135,7 +153,7 @@ class A2C(_Fused, sb3.A2C, Placed):
     _stock = sb3.A2C
 
     def _train(self, learner: Learner) -> None:
-        storage = self._dispatcher.storage
+        storage = learner.storage
         settings = FusedUpdate(
             epochs=1,
             batch_size=storage.n_steps * storage.num_envs,
@@ -143,7 +161,7 @@ class A2C(_Fused, sb3.A2C, Placed):
             ent_coef=self.ent_coef,
             vf_coef=self.vf_coef,
         )
-        terms = update(self, learner, storage, settings, math.inf).overall
+        terms = update(self, learner, settings, math.inf).overall
         self._n_updates += 1
         self.logger.record("train/entropy_loss", -terms.entropy)
         self.logger.record("train/policy_loss", terms.policy_loss)

@@ -70,7 +70,7 @@ def store(
     log_probs: Array,
 ) -> None:
     t = buffer.pos
-    buffer.observations[t] = np.asarray(observations).reshape(buffer.observations.shape[1:])
+    put_observations(buffer, t, observations)
     buffer.actions[t] = actions.reshape(buffer.actions.shape[1:])
     buffer.rewards[t] = rewards
     buffer.episode_starts[t] = episode_starts
@@ -78,6 +78,17 @@ def store(
     buffer.log_probs[t] = log_probs.ravel()
     buffer.pos = t + 1
     buffer.full = buffer.pos == buffer.buffer_size
+
+
+def put_observations(buffer: Any, steps: int | slice, observations: Any) -> None:
+    is_dict = isinstance(held := buffer.observations, dict)
+    for key, target in held.items() if is_dict else [(None, held)]:
+        given = observations[key] if is_dict else observations
+        target[steps] = np.asarray(given).reshape(target[steps].shape)
+
+
+def sampled(buffer: buffers.RolloutBuffer) -> tuple[str, ...]:
+    return (*SAMPLED, "action_masks") if hasattr(buffer, "action_masks") else SAMPLED
 
 
 def fill_advantages(buffer: buffers.RolloutBuffer, last_values: Array, dones: Array) -> None:
@@ -94,6 +105,10 @@ def fill_advantages(buffer: buffers.RolloutBuffer, last_values: Array, dones: Ar
 def flatten(buffer: buffers.RolloutBuffer) -> None:
     """Lays the samples out env by env, as the first `get` of a rollout does."""
     if not buffer.generator_ready:
-        for name in SAMPLED:
-            setattr(buffer, name, buffer.swap_and_flatten(getattr(buffer, name)))
+        for name in sampled(buffer):
+            is_dict = isinstance(held := getattr(buffer, name), dict)
+            owner = held if is_dict else vars(buffer)
+            owner |= {
+                key: buffer.swap_and_flatten(owner[key]) for key in (held if is_dict else [name])
+            }
         buffer.generator_ready = True

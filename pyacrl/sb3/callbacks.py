@@ -7,7 +7,7 @@ from typing import Any
 
 from stable_baselines3.common import callbacks
 
-from pyacrl.sb3.stock import is_stock
+from pyacrl.sb3.stock import contrib, is_stock
 
 _FORESEEABLE = (
     callbacks.CallbackList,
@@ -37,7 +37,11 @@ def skip_steps(callback: callbacks.BaseCallback, steps: int) -> None:
 
 def is_foreseeable(callback: callbacks.BaseCallback) -> bool:
     """If so, it does nothing at the start or the end of a rollout."""
-    return all(is_stock(each, _FORESEEABLE) for each in _members(callback))
+    return all(map(_is_known, _members(callback)))
+
+
+def _is_known(callback: Any) -> bool:
+    return is_stock(callback, [*_FORESEEABLE, *contrib("callbacks", "MaskableEvalCallback")])
 
 
 def _members(callback: Any) -> Iterator[Any]:
@@ -49,7 +53,7 @@ def _members(callback: Any) -> Iterator[Any]:
 
 
 def _idle_steps(callback: Any) -> int:
-    if not is_stock(callback, _FORESEEABLE):
+    if not _is_known(callback):
         return 0
     match callback:
         case callbacks.ConvertCallback():

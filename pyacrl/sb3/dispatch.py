@@ -8,8 +8,8 @@ from stable_baselines3.common import vec_env
 
 from pyacrl import machine
 from pyacrl.networks.watch import ModuleWatch
-from pyacrl.rollout.buffer import RolloutBuffer
-from pyacrl.sb3 import binding
+from pyacrl.sb3.learner import Learner, learner_marks
+from pyacrl.sb3.network import PolicyNetwork, require_plain_buffer
 from pyacrl.sb3.stand_in import StandIn
 from pyacrl.sb3.stock import is_stock
 from pyacrl.sb3.vec_env import VecEnv
@@ -24,21 +24,19 @@ _BLIND = (vec_env.VecNormalize, vec_env.VecMonitor, vec_env.VecFrameStack, vec_e
 class Dispatcher:
     """Users may change a model at any time, so each choice is checked before it is used."""
 
-    storage: RolloutBuffer
-
     def __init__(self) -> None:
         self.fallbacks: dict[str, str] = {}
         self.stand_in: StandIn | None = None
         self.spans_rollouts = False  # the stand-in keeps the envs' state from one to the next
         self._said: set[str] = set()
-        self._network: Any = ""  # a binding, or why there is none
-        self._learner: binding.Learner | str = ""
+        self._network: PolicyNetwork | str = ""  # or why there is none
+        self._learner: Learner | str = ""
         self._layout: tuple[Any, ...] = ()
         self._watch: ModuleWatch | None = None
         self._marks: tuple[Any, ...] = ()
         self._learner_marks: list[Any] = []
 
-    def network(self, model: Any, buffer: Any) -> Any:
+    def network(self, model: Any, buffer: Any) -> PolicyNetwork | None:
         """The native network, ready to act, or None."""
         network = self._bound_network(model, buffer)
         self.note(model, "rollout", network)
@@ -58,17 +56,17 @@ class Dispatcher:
             self._marks == _marks(model.policy) and self._watch and not self._watch.has_changed()
         )
 
-    def learner(self, model: Any) -> binding.Learner | None:
-        learner: binding.Learner | str
+    def learner(self, model: Any) -> Learner | None:
+        learner: Learner | str
         if isinstance(network := self._bound_network(model, model.rollout_buffer), str):
             learner = network
         else:
-            if binding.learner_marks(model.policy) != self._learner_marks:
+            if learner_marks(model.policy) != self._learner_marks:
                 try:
-                    self._learner = binding.Learner(model.policy, self.storage)
+                    self._learner = Learner(network)
                 except Unfusable as obstacle:
                     self._learner = str(obstacle)
-                self._learner_marks = binding.learner_marks(model.policy)
+                self._learner_marks = learner_marks(model.policy)
             learner = self._learner
         self.note(model, "update", learner)
         return None if isinstance(learner, str) else learner
@@ -121,19 +119,18 @@ class Dispatcher:
             work = "collects and trains" if part == "rollout" else "trains"
             logger.warning(f"pyacrl: Stable-Baselines3's own code {work}: {choice}")
 
-    def _bound_network(self, model: Any, buffer: Any) -> Any:
+    def _bound_network(self, model: Any, buffer: Any) -> PolicyNetwork | str:
         try:
-            binding.require_plain_buffer(buffer)
+            require_plain_buffer(buffer)
         except Unfusable as obstacle:
             return str(obstacle)
-        layout = (buffer.buffer_size, buffer.n_envs), thread_count()
+        settings = thread_count(), is_stock(model.env, [VecEnv])
+        layout = buffer.buffer_size, buffer.n_envs, type(buffer), *settings
         if layout != self._layout or not self.is_current(model):
             self._layout, self._learner_marks = layout, []
             self._watch, self._marks = ModuleWatch(model.policy), _marks(model.policy)
             try:
-                binding.require_plain_policy(model.policy)
-                self.storage = binding.make_storage(model, *layout)
-                self._network = binding.bind_network(model.policy, self.storage)
+                self._network = PolicyNetwork(model, buffer, *settings)
             except Unfusable as obstacle:
                 self._network = str(obstacle)
         return self._network

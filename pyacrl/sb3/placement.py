@@ -1,14 +1,16 @@
 """What SB3's default `device="auto"` means here: the CPU, for a model that is faster there."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.policies import ActorCriticPolicy
 
 from pyacrl.sb3.dispatch import Dispatcher, logger, thread_count
+from pyacrl.sb3.network import plain_policies
+from pyacrl.sb3.stock import stock_base
 
 _CORE_FLOPS, _CARD_FLOPS = 1e11, 1e13
 _ROWS_PER_THREAD = 128  # of a minibatch, below which another thread gains little
@@ -46,22 +48,25 @@ class Placed(OnPolicyAlgorithm):
         super().set_parameters(load_path_or_dict, exact_match, device)
 
     def _setup_model(self) -> None:
+        self._choose_device(super()._setup_model)
+        super()._setup_model()
+
+    def _choose_device(self, set_up: Callable[[], None]) -> None:
         if vars(self).pop("_chooses_device", False):  # popped, as all attributes go into the zip
-            reason = self._reason_for_card()
+            reason = self._reason_for_card(set_up)
             self.device = torch.device("cuda" if reason else "cpu")
             logger.info(
                 f"pyacrl: the model runs on {self.device}: {reason or 'it is native there'}"
             )
             if self.verbose >= 1:
                 print(f"Using {self.device} device")
-        super()._setup_model()
 
-    def _reason_for_card(self) -> str | None:
-        if self.policy_class is not ActorCriticPolicy:
+    def _reason_for_card(self, set_up: Callable[[], None]) -> str | None:
+        if self.policy_class not in stock_base(self.policy_class, plain_policies()):
             return f"the policy is a {self.policy_class.__name__}"
         with torch.random.fork_rng(devices=[]):  # a trial, which must not change the real weights
             self.device = torch.device("cpu")
-            super()._setup_model()
+            set_up()
         if obstacle := Dispatcher().obstacle(self):
             return obstacle
         samples, epochs = self.n_steps * self.n_envs, getattr(self, "n_epochs", 1)

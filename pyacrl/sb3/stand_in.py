@@ -50,7 +50,8 @@ class StandIn:
         except (TypeError, ValueError) as error:
             raise Unfusable(f"the native {env_id} differs: {error}") from None
         self.envs.reset()
-        self._state_name = "state" if self.envs.vector_env.table is None else "s"
+        self._native: Any = self.envs.vector_env
+        self._state_name = "state" if self._native.table is None else "s"
         self._reference, self._recipe = counterparts.counterpart_class(env_id)(**keywords), recipe
 
     def take_state(self) -> None:
@@ -72,7 +73,7 @@ class StandIn:
         if any(state is None for state in states) or any(m.needs_reset for m in self._monitors):
             raise Unfusable("it needs a reset")
 
-        native = self.envs.vector_env
+        native = self._native
         try:
             native.set_attr(self._state_name, states)
             native.set_attr("np_random", generators)
@@ -88,7 +89,7 @@ class StandIn:
         if not self.has_state:
             return
         self.has_state = False
-        native = self.envs.vector_env
+        native = self._native
         states = native.get_attr(self._state_name)
         for base, state, stream in zip(self._bases, states, native.streams, strict=True):
             setattr(base, self._state_name, copy.copy(state))

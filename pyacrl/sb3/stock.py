@@ -1,12 +1,18 @@
 """Tells a library's own objects from those that a user has subclassed or patched."""
 
 import functools
+import sys
 from collections.abc import Collection
 
 from pyacrl.stock import is_original
 from pyacrl.training.fusion import Unfusable
 
-_LIBRARIES = ("stable_baselines3.", "gymnasium.", "pyacrl.")
+_LIBRARIES = ("stable_baselines3.", "sb3_contrib.", "gymnasium.", "pyacrl.")
+_BUILDING = (
+    *("__module__", "__doc__", "__annotations__", "__abstractmethods__", "_abc_impl", "__init__"),
+    *("__firstlineno__", "__static_attributes__", "__annotate_func__", "__annotations_cache__"),
+    *("_build", "_build_mlp_extractor", "init_weights", "_get_constructor_parameters"),
+)
 
 
 def is_stock(thing: object, kinds: Collection[type]) -> bool:
@@ -16,6 +22,22 @@ def is_stock(thing: object, kinds: Collection[type]) -> bool:
         return False
     methods, patched = inspect_class(kind)
     return not patched and methods.isdisjoint(vars(thing))
+
+
+def contrib(module: str, *names: str) -> list[type]:
+    """Those classes of sb3-contrib's for masks. If it is not imported, nothing is one of them."""
+    found = sys.modules.get(f"sb3_contrib.common.maskable.{module}")
+    return [getattr(found, name) for name in names if found]
+
+
+def stock_base(kind: type, kinds: Collection[type]) -> list[type]:
+    """`kinds`, and `kind` too if it differs from one of them only in how it is built."""
+    for base in kinds:
+        if issubclass(kind, base):
+            added = {name for each in set(kind.__mro__) - {*base.__mro__} for name in vars(each)}
+            if all(name in _BUILDING or not hasattr(base, name) for name in added):
+                return [kind]
+    return [*kinds]
 
 
 def require_stock(what: str, thing: object, *kinds: type) -> None:

@@ -7,8 +7,9 @@ import numpy as np
 
 from pyacrl import native
 from pyacrl.rollout.buffer import RolloutBuffer
-from pyacrl.sb3.binding import Learner
-from pyacrl.sb3.buffer import SAMPLED, flatten
+from pyacrl.sb3.buffer import flatten, sampled
+from pyacrl.sb3.learner import Learner
+from pyacrl.sb3.network import allow_something
 from pyacrl.training.fusion import FusedUpdate
 
 
@@ -30,24 +31,20 @@ class Outcome(NamedTuple):
     was_stopped: bool
 
 
-def update(
-    model: Any, learner: Learner, storage: RolloutBuffer, settings: FusedUpdate, clip_range: float
-) -> Outcome:
-    _load(model.rollout_buffer, storage)
+def update(model: Any, learner: Learner, settings: FusedUpdate, clip_range: float) -> Outcome:
+    _load(model.rollout_buffer, storage := learner.storage)
     fields = list(native.cpu().REPORT)
     report, stopped = storage.report, fields.index("stopped")
     count = storage.n_steps * storage.num_envs
-    optimizer = learner.begin(model.max_grad_norm, clip_range)
-    # Given as one whole epoch, a minibatch is taken as it is.
-    one_step = storage.place.backend.UpdateSettings(**settings._replace(epochs=1)._asdict())
-    step, epochs = learner.core.update, 0
+    learner.begin(settings, model.max_grad_norm, clip_range)
+    epochs = 0
     try:
         while epochs < settings.epochs and not report[stopped]:
             epochs += 1
             order, before_epoch = np.random.permutation(count), report.copy()
             for begin in range(0, count, settings.batch_size):
                 before_minibatch = report.copy()
-                step(optimizer, one_step, order[begin : begin + settings.batch_size])
+                learner.step(order[begin : begin + settings.batch_size])
                 if report[stopped]:
                     break
             storage.check()
@@ -74,6 +71,12 @@ def _load(buffer: Any, storage: RolloutBuffer) -> None:
         raise ValueError(f"{what} of the rollout is not finite")
     flatten(buffer)
     storage.discard()
-    for name in SAMPLED:
-        target = getattr(storage, name)
-        target[:] = getattr(buffer, name).reshape(target.shape)
+    count = storage.n_steps * storage.num_envs
+    for name in sampled(buffer):
+        source, target = getattr(buffer, name), getattr(storage, name)
+        if name == "observations" and storage.observation_layout.parts:
+            source = storage.observation_layout.stored(source, (count,))
+        target[:] = source.reshape(target.shape)
+    if storage.is_masked:
+        taken = storage.actions.reshape(count, -1)
+        allow_something(storage.action_masks.reshape(count, -1), storage.action_layout, taken)

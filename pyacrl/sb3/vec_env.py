@@ -1,8 +1,9 @@
-"""A batch of native envs behind Stable-Baselines3's VecEnv interface."""
+"""A batch of native or compiled envs behind Stable-Baselines3's VecEnv interface."""
 
+import functools
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -13,15 +14,21 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
-from pyacrl import checks
+from pyacrl import checks, machine
 from pyacrl.arrays import Array
 from pyacrl.envs import NativeVectorEnv
+from pyacrl.envs.compiled.vector import CompiledVectorEnv
 from pyacrl.envs.hosted.infos import split_info
+from pyacrl.envs.making import make_native
 from pyacrl.envs.native import attributes
 from pyacrl.envs.native.catalog import env_type
 from pyacrl.envs.native.stock import native_settings
+from pyacrl.envs.opening import compile_envs, make_one
 from pyacrl.envs.tables.table import Table
 from pyacrl.sb3.monitors import AnyMonitor, new_monitor, record_step
+from pyacrl.sb3.workers import WorkerVecEnv
+
+Maker = Callable[[], gymnasium.Env[Any, Any]]
 
 _TRUNCATED = "TimeLimit.truncated"
 _OF_MONITOR = (
@@ -35,37 +42,42 @@ class VecEnv(vec_env.VecEnv):
     """In place of SB3's `make_vec_env(env_id, n_envs, seed, ...)`, with the same episodes.
 
     As there, each env has a Monitor; `monitor=False` leaves them out, for use under VecMonitor.
+    It also takes a function that makes an env, or a list of them as SubprocVecEnv does. Those step
+    in workers, and so does an id under `vectorization_mode="async"`; "jit" compiles it.
     Other keywords go to `pyacrl.make_vec`, and `num_envs` is another name for `n_envs`.
     """
 
     _is_built = False
+    vector_env: NativeVectorEnv | CompiledVectorEnv
+
+    def __new__(cls, env_id: Any = None, *args: Any, **settings: Any) -> Any:
+        mode = settings.get("vectorization_mode", "auto")
+        checks.choice("vectorization_mode", mode, ["auto", "async", "jit"])
+        is_python = callable(env_id) or isinstance(env_id, list | tuple)
+        if mode == "async" or (mode == "auto" and is_python):
+            return _in_workers(env_id, *args, **settings)
+        return super().__new__(cls)
 
     def __init__(
         self,
-        env_id: str | Table,
+        env_id: str | Table | Maker | Sequence[Maker],
         n_envs: int = 1,
         seed: int | None = None,
         *,
         monitor: bool = True,
         monitor_dir: str | os.PathLike[str] | None = None,
         env_kwargs: Mapping[str, Any] | None = None,
+        vectorization_mode: str = "auto",
         **settings: Any,
     ) -> None:
-        if not checks.flag("monitor", monitor) and monitor_dir is not None:
-            raise ValueError("monitor_dir needs monitor=True")
-        kind = env_type(env_id)
-        registered = native_settings(env_id) if isinstance(env_id, str) else {}
-        if registered is None:
-            raise ValueError(
-                f"the spec or the code of {env_id} was changed in a way that no native env can "
-                "follow: use Stable-Baselines3's make_vec_env"
-            )
-        settings = {"num_envs": n_envs, **registered, **settings, **(env_kwargs or {})}
-        if kind.has_counterpart:  # only those can be drawn
-            settings.setdefault("render_mode", "rgb_array")
-        self.vector_env = envs = NativeVectorEnv(
-            env_id, autoreset_mode=AutoresetMode.SAME_STEP, **settings
-        )
+        _require_monitor(monitor, monitor_dir)
+        settings = {"num_envs": n_envs, **settings, **(env_kwargs or {})}
+        settings["autoreset_mode"] = AutoresetMode.SAME_STEP
+        source: Any = env_id
+        if vectorization_mode == "jit":
+            self.vector_env = envs = compile_envs(source, settings.pop("num_envs"), **settings)
+        else:
+            self.vector_env = envs = _native(source, settings)  # type: ignore[assignment]
         if envs.place.is_gpu:
             raise ValueError("SB3 exchanges NumPy arrays with its envs, so device must be 'cpu'")
         self.monitors: list[AnyMonitor] = []
@@ -81,7 +93,12 @@ class VecEnv(vec_env.VecEnv):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._is_built and name not in _FREE:
-            if name == "render_mode":
+            if isinstance(self.vector_env, CompiledVectorEnv):
+                if name not in vars(self) and self.has_attr(name):
+                    raise AttributeError(
+                        f"{name} belongs to each env: call set_attr({name!r}, value)"
+                    )
+            elif name == "render_mode":
                 self.vector_env.render_mode = value
             elif attributes.has_meaning(self.vector_env, name):
                 raise attributes.refusal(self.vector_env, name)
@@ -142,7 +159,7 @@ class VecEnv(vec_env.VecEnv):
         if attr_name in _OF_MONITOR and self.monitors:
             values = [getattr(monitor, attr_name) for monitor in self.monitors]
         else:
-            values = attributes.read(self.vector_env, attr_name)
+            values = self.vector_env.call("get_wrapper_attr", attr_name)
         return [values[env] for env in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
@@ -175,3 +192,52 @@ class VecEnv(vec_env.VecEnv):
             self.vector_env.max_episode_steps > 0 and issubclass(TimeLimit, wrapper_class)
         )
         return [is_wrapped for _ in self._get_indices(indices)]
+
+
+def _require_monitor(monitor: bool, monitor_dir: object) -> None:
+    if not checks.flag("monitor", monitor) and monitor_dir is not None:
+        raise ValueError("monitor_dir needs monitor=True")
+
+
+def _native(env_id: str | Table, settings: dict[str, Any]) -> NativeVectorEnv | CompiledVectorEnv:
+    if env_type(env_id).has_counterpart:  # only those can be drawn
+        settings.setdefault("render_mode", "rgb_array")
+    registered = native_settings(env_id) if isinstance(env_id, str) else {}
+    if registered is None:
+        raise ValueError(
+            f"the spec or the code of {env_id} was changed in a way that no native env can "
+            "follow: use Stable-Baselines3's make_vec_env, or vectorization_mode='async'"
+        )
+    return make_native(env_id, **registered | settings)
+
+
+def _in_workers(
+    env_id: Any,
+    n_envs: int | None = None,
+    seed: int | None = None,
+    *,
+    monitor: bool = True,
+    monitor_dir: str | os.PathLike[str] | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    vectorization_mode: str = "async",
+    threads: int | None = None,
+    **keywords: Any,
+) -> WorkerVecEnv:
+    _require_monitor(monitor, monitor_dir)
+    n_envs, keywords = keywords.pop("num_envs", n_envs), keywords | dict(env_kwargs or {})
+
+    def make(index: int) -> gymnasium.Env[Any, Any]:
+        env = make_one(env_id, **keywords)
+        path = None if monitor_dir is None else os.path.join(monitor_dir, str(index))
+        return Monitor(env, path) if monitor else env
+
+    if is_listed := isinstance(env_id, list | tuple):
+        if keywords or monitor_dir is not None or n_envs not in (None, len(env_id)):
+            raise TypeError("a list of functions says what the envs are: pass only seed or threads")
+        n_envs = len(env_id)
+    count = checks.integer("n_envs", 1 if n_envs is None else n_envs)
+    makers = [*env_id] if is_listed else [functools.partial(make, i) for i in range(count)]
+    envs = WorkerVecEnv(makers, min(machine.thread_count(threads), count))
+    if seed is not None or not is_listed:
+        envs.seed(seed)
+    return envs

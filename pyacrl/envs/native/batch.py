@@ -10,7 +10,7 @@ from pyacrl.envs.batch import EnvBatch
 from pyacrl.envs.native.driven import AUTORESET_MODES, DrivenVectorEnv
 from pyacrl.envs.native.vector import NativeVectorEnv
 
-_SAME_STEP = AUTORESET_MODES.index(AutoresetMode.SAME_STEP)
+SAME_STEP = AUTORESET_MODES.index(AutoresetMode.SAME_STEP)
 _NOT_OF_THE_TASK = ("num_envs", "device", "threads", "render_mode", "autoreset_mode")
 
 
@@ -35,7 +35,7 @@ class DrivenBatch(EnvBatch):
 
     def step(self, actions: Array, rewards: Array, terminated: Array, truncated: Array) -> Array:
         outcome = rewards, terminated, truncated
-        self.core.step(_SAME_STEP, True, actions, self.observations, self.finals, *outcome)
+        self.core.step(SAME_STEP, True, actions, self.observations, self.finals, *outcome)
         return self.finals if self.place.is_gpu or truncated.any() else None
 
     def resume(self) -> None:
