@@ -10,12 +10,15 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+import sb3_runs
 import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from installing import pip_install
 from sameness import assert_same, weights
+from stable_baselines3.common.env_util import make_vec_env
 
 import pyacrl
+import pyacrl.sb3
 from pyacrl import cli
 from pyacrl.envs import NativeVectorEnv, native_envs
 from pyacrl.envs.native import registration
@@ -203,3 +206,13 @@ def test_a_copy_goes_on_as_its_original_and_leaves_it_alone(clone):
         ahead = [(other.step(action), other.action_masks()) for _ in range(40)]
         for found in ahead:
             assert_same(found, (env.step(action), env.action_masks()))
+
+
+def test_sb3_gets_the_run_of_the_python_env():
+    tapes = []
+    for envs in (pyacrl.sb3.VecEnv("Inventory-v0", 2, 0), make_vec_env(Inventory, 2, 0)):
+        model, tape = sb3_runs.build(pyacrl.sb3, "MaskablePPO", envs, n_steps=36)
+        tapes.append(tape)
+        model.learn(144)
+    sb3_runs.assert_same_runs(*tapes)
+    assert tapes[0].model.fallbacks == {}

@@ -53,7 +53,9 @@ class Rollout:
             self._callback,
             self._buffer,
         )
-        self._reads_masks = self._locals["use_masking"] = reads_masks
+        self._reads_masks = reads_masks
+        if network.storage.is_masked:
+            self._locals |= {"use_masking": reads_masks, "action_masks": None}
         self._adopt(network)
         buffer.reset()
         if is_watched := not is_foreseeable(callback):
@@ -187,7 +189,6 @@ class Rollout:
             self._locals.update(
                 n_steps=buffer.pos,
                 obs_tensor=_each(torch.as_tensor, model._last_obs),
-                action_masks=masks,
                 actions=actions,
                 values=torch.from_numpy(values),
                 log_probs=torch.from_numpy(log_probs),
@@ -197,6 +198,8 @@ class Rollout:
                 dones=dones,
                 infos=infos,
             )
+            if masks is not None:
+                self._locals["action_masks"] = masks
             self._callback.update_locals(self._locals)
             if not self._callback.on_step():
                 return False

@@ -5,7 +5,7 @@ look at them, and returns it before anything does.
 """
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from pyacrl.envs.native import counterparts
 from pyacrl.envs.native.counterparts import ENTRY_POINTS, first_difference, is_same
 from pyacrl.envs.native.seeding import move_generator
+from pyacrl.envs.native.vector import NativeVectorEnv
 from pyacrl.sb3.stock import is_stock, require_stock
 from pyacrl.sb3.vec_env import VecEnv
 from pyacrl.training.fusion import Unfusable
@@ -50,7 +51,7 @@ class StandIn:
         except (TypeError, ValueError) as error:
             raise Unfusable(f"the native {env_id} differs: {error}") from None
         self.envs.reset()
-        self._native: Any = self.envs.vector_env
+        self._native = cast(NativeVectorEnv, self.envs.vector_env)
         self._state_name = "state" if self._native.table is None else "s"
         self._reference, self._recipe = counterparts.counterpart_class(env_id)(**keywords), recipe
 

@@ -87,7 +87,7 @@ class LibraryType(EnvType):
     def dynamics(self, place: Place) -> tuple[Any, list[float]]:
         raise TypeError(
             f"{self.id} has a state of its own kind, so it is no NativeVectorEnv: make it with "
-            f"pyacrl.make_vec, or for Stable-Baselines3, with its make_vec_env('pyacrl/{self.id}')"
+            "pyacrl.make_vec"
         )
 
 
