@@ -12,7 +12,6 @@ from oracle import flat_weights
 
 import pyacrl
 from pyacrl import machine
-from pyacrl.envs.hosted.workers import choice
 
 SMALL = {"num_envs": 4, "n_steps": 8, "hidden": (8,), "seed": 0, "device": "cpu"}
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -92,8 +91,7 @@ def test_resting_workers_start_when_they_are_needed_and_give_the_same_run(tmp_pa
     pyacrl.A2C("Sharer-v0", vectorization_mode="sync", **SMALL).learn(64).save(tmp_path / "agent")
     twin = pyacrl.load(tmp_path / "agent").learn(64)
     for first_use in (lambda agent: None, lambda agent: agent.envs.get_attr("how")):
-        with choice.resting():
-            agent = pyacrl.load(tmp_path / "agent", vectorization_mode="auto")
+        agent = pyacrl.load(tmp_path / "agent", vectorization_mode="auto")
         (
             agent.predict(np.zeros(1), action_masks=[1, 1]),
             agent.evaluate(1),
