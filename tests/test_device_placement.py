@@ -16,6 +16,7 @@ from pyacrl import arrays, native
 from pyacrl.config import CONFIGS, PPOConfig
 from pyacrl.envs.hosted.moves import MoveWatch
 from pyacrl.envs.hosted.vector import VectorBatch
+from pyacrl.envs.tally import RowTally
 from pyacrl.training import placement
 
 META = torch.device("meta")
@@ -100,6 +101,7 @@ def test_masks_memory_and_tensor_envs_never_read_the_device(
 ):
     monkeypatch.setattr(VectorBatch, "probe", lambda batch, _: setattr(batch, "device", "meta"))
     monkeypatch.setattr(MoveWatch, "is_learning", False)  # it reads an env in its first steps
+    monkeypatch.setattr(RowTally, "take", lambda _: {})  # read after the report, with no more wait
     agent = pyacrl.PPO(
         CountingTensors(4, META) if env == "tensors" else env,
         num_envs=4,

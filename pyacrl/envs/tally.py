@@ -61,6 +61,9 @@ class Tally(abc.ABC):
     def take(self) -> Totals:
         """Those since the last call. A name that no episode reported is left out."""
 
+    def clear(self) -> None:
+        self.take()
+
 
 class RowTally(Tally):
     """Kernels keep it, in a row for each env: its steps left, then each name's sum and count."""
@@ -80,9 +83,14 @@ class RowTally(Tally):
         if not self._names:
             return {}
         totals = self._totals.sum(0).tolist()
-        self._totals[...] = 0
+        self.clear()
         rows = zip(self._names, totals[::2], totals[1::2], strict=True)
         return {name: (total, int(n)) for name, total, n in rows if n and name not in _PLUMBING}
+
+    def clear(self) -> None:
+        """It does not wait for a card."""
+        if self._names:
+            self._totals[...] = 0
 
 
 class HostedTally(Tally):

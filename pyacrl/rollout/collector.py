@@ -144,7 +144,7 @@ class Collector:
         return {"rollout": self.buffer.key}
 
     def _clear_tally(self) -> None:
-        self.batch.tally.take()
+        self.batch.tally.clear()
         self.batch.tally.limit(self._horizon)
 
     def _notice_moves(self) -> None:

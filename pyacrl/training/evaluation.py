@@ -190,7 +190,7 @@ def run_episodes(
     returns, lengths = np.zeros(episodes + count), np.zeros(episodes + count, np.int64)
     rows = [place.zeros(count, x) for x in (FLOAT64 if place is HOST else FLOAT32, BOOL, BOOL)]
     start, patience = time.monotonic(), _SILENCE
-    batch.tally.take()
+    batch.tally.clear()
     for first in range(0, episodes, count):
         batch.reset(seed + first)
         playing, starts = np.arange(first, first + count) < episodes, np.ones(count, bool)
