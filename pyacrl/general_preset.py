@@ -13,7 +13,7 @@ from gymnasium import spaces
 from pyacrl import machine
 from pyacrl.config import CONFIGS
 from pyacrl.envs.outline import Outline
-from pyacrl.spaces import observation_parts
+from pyacrl.spaces import action_layout, observation_parts
 
 TOTAL_STEPS = 1_000_000
 _ENVS = 8, 32  # the fewest and the most
@@ -49,7 +49,7 @@ _DISCRETE = {"ent_coef": 0.005, "gae_lambda": 0.92}
 def general_preset(algorithm: str, env: Outline, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` are the settings that will go over it."""
     recipe, total = _RECIPES[algorithm], given.get("total_steps", TOTAL_STEPS)
-    for_actions = _CONTINUOUS if isinstance(env.action_space, spaces.Box) else _DISCRETE
+    for_actions = _CONTINUOUS if action_layout(env.action_space).continuous else _DISCRETE
     settings: dict[str, Any] = {"total_steps": total, **_SHARED, **for_actions, **recipe.settings}
     if algorithm == "vpg":  # whose weights take it only on request
         settings.pop("gae_lambda", None)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,7 @@ Path = tuple[str | int, ...]
 
 @dataclass(frozen=True)
 class Part:
-    """One array of an observation, and the columns that it takes when that is flattened."""
+    """One array of an observation or an action, and its columns when that is flattened."""
 
     path: Path  # the keys that lead to it
     shape: Shape
@@ -80,7 +80,7 @@ class Layout:
     choices: int = 0  # of a Discrete, or of all the components of an action together
     start: int = 0
     components: tuple[int, ...] = ()  # the choices of each element of a MultiDiscrete action
-    parts: tuple[Part, ...] = ()  # of an observation that is stored flattened
+    parts: tuple[Part, ...] = ()  # of what is stored flattened
     is_binary: bool = False  # the network sees only 0 and 1, or each component chooses between them
     spans: tuple[tuple[int, int], ...] = ()  # of each component's choices among them all
 
@@ -91,7 +91,13 @@ class Layout:
     @functools.cached_property
     def width(self) -> int:
         """Network inputs or outputs: one per choice or per element."""
-        return self.choices or self.size
+        return self.choices + self.continuous
+
+    @functools.cached_property
+    def continuous(self) -> int:
+        """Elements that are no choice. In a mixed action they come last, and all are float32."""
+        is_mixed = self.choices and self.dtype == FLOAT32
+        return self.size - len(self.components) if is_mixed or not self.choices else 0
 
     @property
     def feature_shape(self) -> Shape:
@@ -132,19 +138,31 @@ def observation_layout(space: Space) -> Layout:
 
 def action_layout(space: Space) -> Layout:
     if isinstance(space, spaces.Box):
-        layout = Layout(space.shape, FLOAT32)
-    elif isinstance(space, spaces.Discrete):
-        layout = Layout((), INT64, int(space.n), int(space.start))
-    elif isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
+        return _checked(Layout(space.shape, FLOAT32), "action")
+    if isinstance(space, spaces.Discrete):
+        return _checked(Layout((), INT64, int(space.n), int(space.start)), "action")
+    leaves = [*_leaves(space, (), "action")]
+    discrete = [leaf for _, leaf in leaves if not isinstance(leaf, spaces.Box)]
+    counts = (np.broadcast_to(getattr(x, "nvec", _count(x)), x.shape).ravel() for x in discrete)
+    sizes = tuple(size for each in counts for size in each.tolist())
+    spans = tuple(itertools.pairwise([0, *itertools.accumulate(sizes)]))
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
         is_binary = isinstance(space, spaces.MultiBinary)
-        sizes = tuple(np.broadcast_to(getattr(space, "nvec", 2), space.shape).ravel().tolist())
-        spans = tuple(itertools.pairwise([0, *itertools.accumulate(sizes)]))
-        layout = Layout(space.shape, INT64, sum(sizes), 0, sizes, (), is_binary, spans)
-    else:
-        raise TypeError(
-            f"the action space must be a Box, Discrete, MultiDiscrete or MultiBinary, not {space!r}"
-        )
-    return _checked(layout, "action")
+        layout = Layout(leaves[0][1].shape, INT64, sum(sizes), 0, sizes, (), is_binary, spans)
+        return _checked(layout, "action")
+    parts, ends = [], {False: 0, True: len(sizes)}  # of the discrete columns, and of the others
+    for path, leaf in leaves:
+        begin = ends[is_box := isinstance(leaf, spaces.Box)]
+        ends[is_box] += math.prod(leaf.shape)
+        parts.append(Part(path, leaf.shape, begin, ends[is_box], leaf))
+    dtype = FLOAT32 if ends[True] > len(sizes) else INT64
+    return _checked(
+        Layout((ends[True],), dtype, sum(sizes), 0, sizes, (*parts,), spans=spans), "action"
+    )
+
+
+def _count(leaf: Any) -> Any:
+    return leaf.n if isinstance(leaf, spaces.Discrete) else 2
 
 
 def observation_parts(space: Space) -> tuple[Part, ...]:
@@ -169,16 +187,21 @@ def split_features(space: Space, features: Array) -> Any:
     parts = {part.path: part for part in observation_parts(space)}
     flat = features.reshape(len(features), math.prod(features.shape[1:]))
 
-    def build(inner: Any, path: Path) -> Any:
-        if isinstance(inner, spaces.Dict):
-            return {key: build(each, (*path, key)) for key, each in inner.items()}
-        if isinstance(inner, spaces.Tuple):
-            return tuple(build(each, (*path, i)) for i, each in enumerate(inner))
+    def columns_of(path: Path, leaf: Any) -> Array:
         part = parts.get(path)
         columns = flat[:, part.begin : part.end] if part else flat[:, :0]
-        return columns if isinstance(inner, _INDEXED) else columns.reshape(len(flat), *inner.shape)
+        return columns if isinstance(leaf, _INDEXED) else columns.reshape(len(flat), *leaf.shape)
 
-    return build(space, ())
+    return nest(space, itertools.starmap(columns_of, _leaves(space, ())))
+
+
+def nest(space: Space, arrays: Iterator[Array]) -> Any:
+    """One array for each leaf of the space, in its Dicts and Tuples."""
+    if isinstance(space, spaces.Dict):
+        return {key: nest(each, arrays) for key, each in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(nest(each, arrays) for each in space)
+    return next(arrays)
 
 
 class ActionDecoder:
@@ -188,6 +211,31 @@ class ActionDecoder:
     """
 
     def __init__(self, space: Any, device: Any = None) -> None:
+        self._space, parts = space, action_layout(space).parts
+        self._parts = [(x.begin, x.end, _LeafDecoder(x.space, device)) for x in parts]
+        self._whole = None if parts else _LeafDecoder(space, device)
+
+    def __call__(self, actions: Array, finish: Callable[[Array], Any] | None = None) -> Any:
+        """As a vector env takes them. `finish` is applied to each array."""
+        if self._whole is not None:
+            return finish(self._whole(actions)) if finish else self._whole(actions)
+        return nest(self._space, map(finish or (lambda x: x), self.arrays(actions)))
+
+    def arrays(self, actions: Array) -> list[Array]:
+        """One for each leaf of the space."""
+        if self._whole is not None:
+            return [self._whole(actions)]
+        return [decode(actions[:, begin:end]) for begin, end, decode in self._parts]
+
+    def each(self, actions: Array) -> Any:
+        """Element i is env i's."""
+        if self._whole is not None:
+            return self._whole(actions)
+        return [nest(self._space, iter(own)) for own in zip(*self.arrays(actions), strict=True)]
+
+
+class _LeafDecoder:
+    def __init__(self, space: Any, device: Any) -> None:
         self._shape, self._dtype = space.shape, space.dtype
         self._is_box, self._rounds = isinstance(space, spaces.Box), space.dtype.kind != "f"
         wide = np.result_type(FLOAT32, space.dtype) if self._is_box else INT64
@@ -206,32 +254,43 @@ class ActionDecoder:
             nearest = actions.round() if self._rounds else actions
             actions = library.minimum(library.maximum(nearest, self._limits[0]), self._limits[1])
         else:
-            actions = actions + self._limits[0]
+            whole = actions.astype(INT64, copy=False) if library is np else actions.long()
+            actions = whole + self._limits[0]
         return actions.astype(self._dtype, copy=False) if library is np else actions.to(self._dtype)
 
 
-def likeliest(logits: Array, allowed: Array | None, layout: Layout) -> Array:
-    """The greedy choice in each component of a batch of discrete actions, on NumPy or torch."""
-    library = library_of(logits)
+def likeliest(outputs: Array, allowed: Array | None, layout: Layout) -> Array:
+    """From a batch of logits and then means to greedy actions as stored, on NumPy or torch."""
+    if not layout.choices:
+        return outputs
+    library, logits = library_of(outputs), outputs
+    if layout.continuous:
+        logits, means = outputs[:, : layout.choices], outputs[:, layout.choices :]
     if allowed is not None:  # an allowed action wins even with a logit of -inf
         logits = library.where(allowed, logits.clip(min=_LOWEST), -math.inf)
     if not layout.components:
         return logits.argmax(-1)
-    return library.stack([logits[:, begin:end].argmax(-1) for begin, end in layout.spans], -1)
+    chosen = library.stack([logits[:, begin:end].argmax(-1) for begin, end in layout.spans], -1)
+    if not layout.continuous:
+        return chosen
+    return library.concatenate(
+        [chosen.astype(FLOAT32) if library is np else chosen.float(), means], 1
+    )
 
 
-def _leaves(space: Space, path: Path) -> Iterator[tuple[Path, Any]]:
+def _leaves(space: Space, path: Path, role: str = "observation") -> Iterator[tuple[Path, Any]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from _leaves(inner, (*path, key))
+            yield from _leaves(inner, (*path, key), role)
     elif isinstance(space, (spaces.Box, spaces.MultiBinary, *_INDEXED)):
         yield path, space
     else:
         where = "".join(f"[{key!r}]" for key in path)
-        advice = ", or leave it out with gymnasium.wrappers.FilterObservation" * bool(path)
+        advice = ", or leave it out with gymnasium.wrappers.FilterObservation"
+        advice *= bool(path) and role == "observation"
         raise TypeError(
-            "the observation space must be a Box, Discrete, MultiDiscrete or MultiBinary, or a "
-            f"Dict or Tuple of them, not {type(space).__name__}. Turn observation{where} into "
+            f"the {role} space must be a Box, Discrete, MultiDiscrete or MultiBinary, or a "
+            f"Dict or Tuple of them, not {type(space).__name__}. Turn {role}{where} into "
             f"numbers with a wrapper{advice}"
         )
 

@@ -8,8 +8,18 @@ import torch
 from torch.distributions import Categorical, Independent, Normal
 
 
+def discrete_leaves(space, action):
+    """Each discrete space within an action's, with its part of that action if there is one."""
+    if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
+        keys = space.keys() if isinstance(space, gymnasium.spaces.Dict) else range(len(space))
+        return [x for key in keys for x in discrete_leaves(space[key], action and action[key])]
+    return [] if isinstance(space, gymnasium.spaces.Box) else [(space, action)]
+
+
 def choices_of(space):
     """Of each component of a discrete action."""
+    if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
+        return [count for leaf, _ in discrete_leaves(space, None) for count in choices_of(leaf)]
     if isinstance(space, gymnasium.spaces.MultiBinary):
         return [2] * int(np.prod(space.shape))
     return np.ravel(getattr(space, "nvec", getattr(space, "n", []))).tolist()
@@ -45,9 +55,16 @@ class NoiseEnv(gymnasium.Env):
         return self._observe(), self._info()
 
     def step(self, action):
-        assert self.action_space.contains(np.asarray(action))
+        assert self.action_space.contains(
+            action if isinstance(action, dict | tuple) else np.asarray(action)
+        )
         if self.masked:
-            chosen = np.ravel(action - getattr(self.action_space, "start", 0))
+            chosen = np.hstack(
+                [
+                    np.ravel(own - getattr(leaf, "start", 0))
+                    for leaf, own in discrete_leaves(self.action_space, action)
+                ]
+            )
             assert all(mask[i] for mask, i in zip(self.masks, chosen, strict=True))
         terminated, truncated = self.np_random.random(2) < 0.1
         outcome = self._observe(), self.np_random.normal(), bool(terminated), bool(truncated)
@@ -79,10 +96,26 @@ class Choices:
         return sum(part.entropy() for part in self.parts)
 
 
+class Both:
+    def __init__(self, choices, normal):
+        self.choices, self.normal, self.count = choices, normal, len(choices.parts)
+        self.batch_shape, self.event_shape = normal.batch_shape, (-1,)
+
+    def log_prob(self, actions):
+        of_choices = self.choices.log_prob(actions[..., : self.count].long())
+        return of_choices + self.normal.log_prob(actions[..., self.count :])
+
+    def entropy(self):
+        return self.choices.entropy() + self.normal.entropy()
+
+
 def distribution_and_values(policy, features, sizes=(), masks=None):
     *outputs, values = policy(features)
     if getattr(policy, "critic", True) is None:
         outputs, values = [*outputs, values], None
+    if len(outputs) == 3:
+        normal = Independent(Normal(outputs[1], outputs[2].exp()), 1)
+        return Both(Choices(outputs[0], sizes, masks), normal), values
     if len(sizes) > 1 or masks is not None:
         return Choices(outputs[0], sizes, masks), values
     if len(outputs) == 1:
@@ -107,7 +140,7 @@ class ReferenceLearner:
         def run(features):
             outputs = self.policy(features, state.double(), starts)[:-1]
             return [
-                x if kept is None or (len(outputs) == 3 and x is outputs[1]) else x[kept]
+                x if kept is None or (len(outputs) > 2 and x is outputs[-2]) else x[kept]
                 for x in outputs
             ]
 

@@ -87,8 +87,8 @@ std::unique_ptr<BoundNetwork> make_network(const BoundEncoding& encoding,
     require(head.log_std >= 0 || (action_scale.is_none() && action_offset.is_none()),
             "only continuous actions can be scaled");
     architecture.scaling = {
-        arrays.optional<const float>(action_scale, "action_scale", head.policy_outputs),
-        arrays.optional<const float>(action_offset, "action_offset", head.policy_outputs)};
+        arrays.optional<const float>(action_scale, "action_scale", head.means),
+        arrays.optional<const float>(action_offset, "action_offset", head.means)};
   }
   bound->run(
       [&](const Executor& executor) { bound->network = Network::make(executor, architecture); });

@@ -22,7 +22,7 @@ void BoundStorage::require_fit(const BoundNetwork& network) const {
   require(architecture.state_size == rollout.sequences.state_size,
           "the network and the storage have states of different sizes");
   require(head.policy < 0 || (head.policy_outputs == rollout.policy_outputs() &&
-                              (head.log_std >= 0) == (rollout.action_choices == 0)),
+                              head.means == rollout.continuous_size()),
           "the network's policy does not fit the storage's actions");
 }
 
@@ -44,7 +44,8 @@ Envs BoundStorage::take_envs(Arrays& call, const BoundNetwork& network, BoundEnv
   require(shape.count == rollout.envs && shape.observation_size == rollout.encoding.size &&
               shape.observation_dtype == rollout.encoding.dtype &&
               shape.action_choices == rollout.action_choices &&
-              shape.action_size == rollout.action_size,
+              shape.action_size == rollout.action_size &&
+              (rollout.action_choices == 0 || rollout.continuous_size() == 0),
           "the envs do not fit the storage");
   arrays.require_same_device(envs.arrays);
   return {*envs.batch, envs.observations(call, observations, "observations"),
@@ -55,11 +56,12 @@ namespace {
 
 std::unique_ptr<BoundStorage> make_storage(const BoundEncoding& bound, int steps, int envs,
                                            int action_choices, int action_size, int threads,
-                                           const py::dict& named, int sequence_length) {
+                                           const py::dict& named, int sequence_length,
+                                           int mixed_in) {
   const Index samples = Index(steps) * envs;
   require(steps > 0 && envs > 0 && samples <= std::numeric_limits<std::int32_t>::max(),
           "bad rollout size");
-  require(action_choices >= 0 && action_size > 0, "bad space sizes");
+  require(action_choices >= 0 && action_size > mixed_in && mixed_in >= 0, "bad space sizes");
   auto storage = std::make_unique<BoundStorage>();
   storage->threads = threads;
   Arrays& arrays = storage->arrays = Arrays::beside(bound.arrays);
@@ -68,6 +70,7 @@ std::unique_ptr<BoundStorage> make_storage(const BoundEncoding& bound, int steps
   rollout.envs = envs;
   rollout.action_choices = action_choices;
   rollout.action_size = action_size;
+  rollout.discrete_size = action_choices > 0 ? action_size - mixed_in : 0;
   const auto bind = [&]<class T>(T*& field, const char* name, Index size) {
     field = arrays.get<T>(named[name], name, size);
   };
@@ -75,9 +78,8 @@ std::unique_ptr<BoundStorage> make_storage(const BoundEncoding& bound, int steps
   const Encoding& encoding = rollout.encoding = bound.encoding;
   rollout.observations = arrays.take(Array(named["observations"], "observations"), "observations",
                                      encoding.dtype, samples * encoding.size, true);
-  rollout.actions =
-      arrays.take(Array(named["actions"], "actions"), "actions",
-                  action_choices > 0 ? DType::i64 : DType::f32, samples * action_size, true);
+  rollout.actions = arrays.take(Array(named["actions"], "actions"), "actions",
+                                rollout.action_dtype(), samples * action_size, true);
   bind(rollout.log_probs, "log_probs", samples);
   bind(rollout.values, "values", samples);
   bind(rollout.rewards, "rewards", samples);
@@ -91,8 +93,8 @@ std::unique_ptr<BoundStorage> make_storage(const BoundEncoding& bound, int steps
   bind(rollout.key, "key", 1);
   rollout.carries = arrays.records<Carry>(named["carries"], "carries", envs);
   rollout.report = arrays.records<Report>(named["report"], "report", 1);
-  if (action_choices > 0 && action_size > 1)
-    bind(rollout.component_choices, "component_choices", action_size);
+  if (rollout.discrete_size > 1)
+    bind(rollout.component_choices, "component_choices", rollout.discrete_size);
   if (named.contains("scores")) {
     bind(rollout.scores, "scores", samples);
     bind(rollout.game_ends, "game_ends", samples);
@@ -134,8 +136,7 @@ void write(BoundStorage& storage, Index step, const py::args& sources) {
   const Rollout& rollout = storage.rollout;
   Field fields[] = {
       {"observations", rollout.observations, rollout.encoding.dtype, rollout.encoding.size},
-      {"actions", rollout.actions, rollout.action_choices ? DType::i64 : DType::f32,
-       rollout.action_size},
+      {"actions", rollout.actions, rollout.action_dtype(), rollout.action_size},
       {"rewards", rollout.rewards, DType::f32, 1},
       {"terminated", rollout.terminated, DType::boolean, 1},
       {"truncated", rollout.truncated, DType::boolean, 1},
@@ -184,9 +185,9 @@ void sample(BoundStorage& storage, Index step, py::handle outputs, py::handle lo
   storage.row(step);
   Arrays call = Arrays::beside(storage.arrays);
   const Index size = rollout.envs * rollout.policy_outputs();
+  const Index spreads = rollout.envs * rollout.continuous_size();
   const auto* first = call.get<const float>(outputs, "the policy's output", size);
-  const auto* second =
-      rollout.action_choices ? nullptr : call.get<const float>(log_stds, "log_std", size);
+  const auto* second = spreads ? call.get<const float>(log_stds, "log_std", spreads) : nullptr;
   storage.run(
       [&](const Executor& executor) { sample_step(executor, rollout, step, first, second); });
 }
@@ -201,23 +202,22 @@ void gather_minibatch(BoundStorage& storage, py::handle rows, Index epoch, Index
   const Selection selection = storage.select(call, rows);
   require(begin >= 0 && size >= 0 && size <= selection.count - begin,
           "the minibatch is outside the rollout");
-  const Minibatch batch{
-      epoch,
-      begin,
-      size,
-      encoded,
-      call.take(Array(observations, "observations"), "observations",
-                encoded ? DType::f32 : encoding.dtype,
-                size * (encoded ? encoding.features() : encoding.size), true),
-      call.take(Array(actions, "actions"), "actions",
-                rollout.action_choices ? DType::i64 : DType::f32, size * rollout.action_size, true),
-      call.get<float>(log_probs, "log_probs", size),
-      call.get<float>(values, "values", size),
-      call.get<float>(advantages, "advantages", size),
-      call.get<float>(returns, "returns", size),
-      rollout.action_masks
-          ? call.get<std::uint8_t>(action_masks, "action_masks", size * rollout.action_choices)
-          : nullptr};
+  const Minibatch batch{epoch,
+                        begin,
+                        size,
+                        encoded,
+                        call.take(Array(observations, "observations"), "observations",
+                                  encoded ? DType::f32 : encoding.dtype,
+                                  size * (encoded ? encoding.features() : encoding.size), true),
+                        call.take(Array(actions, "actions"), "actions", rollout.action_dtype(),
+                                  size * rollout.action_size, true),
+                        call.get<float>(log_probs, "log_probs", size),
+                        call.get<float>(values, "values", size),
+                        call.get<float>(advantages, "advantages", size),
+                        call.get<float>(returns, "returns", size),
+                        rollout.action_masks ? call.get<std::uint8_t>(action_masks, "action_masks",
+                                                                      size * rollout.action_choices)
+                                             : nullptr};
   storage.run([&](const Executor& executor) { gather(executor, rollout, selection, batch); });
 }
 
@@ -282,7 +282,7 @@ void bind_storage(py::module_& module) {
   py::class_<BoundStorage>(module, "Storage", py::module_local())
       .def(py::init(&make_storage), py::keep_alive<1, 2>(), "encoding"_a, py::kw_only(), "steps"_a,
            "envs"_a, "action_choices"_a, "action_size"_a, "threads"_a, "arrays"_a,
-           "sequence_length"_a = 1)
+           "sequence_length"_a = 1, "mixed_in"_a = 0)
       .def("begin", begin)
       .def("write", write)
       .def("audit", audit_step)

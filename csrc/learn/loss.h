@@ -37,12 +37,8 @@ struct LossTile {
     if (head.policy < 0) return;
     to[kLogProb * stride] = rollout.log_probs[sample];
     to[kAdvantage * stride] = rollout.advantages[sample];
-    for (int k = 0; k < rollout.action_size; ++k) {
-      const Index at = sample * rollout.action_size + k;
-      to[(kActions + k) * stride] =
-          rollout.action_choices > 0 ? float(static_cast<const std::int64_t*>(rollout.actions)[at])
-                                     : static_cast<const float*>(rollout.actions)[at];
-    }
+    for (int k = 0; k < rollout.action_size; ++k)
+      to[(kActions + k) * stride] = rollout.action(sample, k);
     for (int j = 0; rollout.action_masks && j < rollout.action_choices; ++j)
       to[(kActions + rollout.action_size + j) * stride] = rollout.masks_at(sample)[j];
   }
@@ -57,8 +53,7 @@ class LossLanes {
       : tile_(tile), first_(first), live_(live), settings_(settings), batch_(batch) {}
 
   PYACRL_HD void differentiate(const Rollout& rollout, const HeadRows& head) const {
-    if (head.policy >= 0 && rollout.action_choices > 0) categorical(rollout, head.policy);
-    if (head.policy >= 0 && rollout.action_choices == 0) gaussian(head, rollout.action_size);
+    if (head.policy >= 0) policy(rollout, head);
     if (head.value >= 0) value(head.value);
   }
 
@@ -110,24 +105,34 @@ class LossLanes {
     return choice;
   }
 
-  PYACRL_HD void categorical(const Rollout& rollout, int row) const {
+  // An action's components are independent, so their log-probabilities and entropies add up.
+  PYACRL_HD void policy(const Rollout& rollout, const HeadRows& head) const {
+    Real log_prob(0), entropy(0);
+    if (rollout.discrete_size == 0) {
+      measure_gaussian(rollout, head, log_prob, entropy);
+      add(kEntropy, entropy);
+      return differentiate_gaussian(rollout, head, surrogate(log_prob));
+    }
+    int row = head.policy;
     for (int j = 0; rollout.action_masks && j < rollout.action_choices; ++j) {
       const Real allowed = input(LossTile::kActions + rollout.action_size + j);
       store(output(row + j),
             select(allowed > Real(0), load<Real>(output(row + j)), Real(kForbidden)));
     }
     Choice choice = measure(row, rollout.choices_of(0), 0);
-    Real log_prob = choice.log_prob, entropy = choice.entropy;
-    for (int k = 1; k < rollout.action_size; ++k) {
+    log_prob = choice.log_prob, entropy = choice.entropy;
+    for (int k = 1; k < rollout.discrete_size; ++k) {
       row += rollout.choices_of(k - 1);
       choice = measure(row, rollout.choices_of(k), k);
       log_prob += choice.log_prob;
       entropy += choice.entropy;
     }
+    measure_gaussian(rollout, head, log_prob, entropy);
     add(kEntropy, entropy);
     const Real slope = surrogate(log_prob);
+    differentiate_gaussian(rollout, head, slope);
     // Last component first: it is the one still at hand, and most often the only one.
-    for (int k = rollout.action_size - 1;; choice = measure(row, rollout.choices_of(k), k)) {
+    for (int k = rollout.discrete_size - 1;; choice = measure(row, rollout.choices_of(k), k)) {
       for (int j = 0, choices = rollout.choices_of(k); j < choices; ++j) {
         const Real candidate = choice.softmax.log_prob(load<Real>(output(row + j)));
         const Real probability = exp(candidate);
@@ -140,21 +145,27 @@ class LossLanes {
     }
   }
 
-  PYACRL_HD void gaussian(const HeadRows& head, int size) const {
-    const Columns<Real> means{output(head.policy), tile_.stride};
-    const Columns<Real> log_stds{output(head.log_std), tile_.stride};
-    Real log_prob(0), entropy(0);
-    for (int k = 0; k < size; ++k) {
-      const Real deviations = (input(LossTile::kActions + k) - means[k]) / exp(log_stds[k]);
-      log_prob += gaussian_log_prob(deviations, log_stds[k]);
-      entropy += log_stds[k] + (0.5f + kHalfLogTwoPi);
+  // Of continuous component k from its mean.
+  PYACRL_HD Real distance(const Rollout& rollout, const HeadRows& head, int k) const {
+    return input(LossTile::kActions + rollout.discrete_size + k) -
+           load<Real>(output(head.policy + rollout.action_choices + k));
+  }
+
+  PYACRL_HD void measure_gaussian(const Rollout& rollout, const HeadRows& head, Real& log_prob,
+                                  Real& entropy) const {
+    for (int k = 0; k < rollout.continuous_size(); ++k) {
+      const Real log_std = load<Real>(output(head.log_std + k));
+      log_prob += gaussian_log_prob(distance(rollout, head, k) / exp(log_std), log_std);
+      entropy += log_std + (0.5f + kHalfLogTwoPi);
     }
-    add(kEntropy, entropy);
-    const Real slope = surrogate(log_prob);
-    for (int k = 0; k < size; ++k) {
-      const Real deviation = exp(log_stds[k]);
-      const Real deviations = (input(LossTile::kActions + k) - means[k]) / deviation;
-      set_gradient(head.policy + k, slope * deviations / deviation);
+  }
+
+  PYACRL_HD void differentiate_gaussian(const Rollout& rollout, const HeadRows& head,
+                                        Real slope) const {
+    for (int k = 0; k < rollout.continuous_size(); ++k) {
+      const Real deviation = exp(load<Real>(output(head.log_std + k)));
+      const Real deviations = distance(rollout, head, k) / deviation;
+      set_gradient(head.policy + rollout.action_choices + k, slope * deviations / deviation);
       set_gradient(head.log_std + k, slope * (deviations * deviations - 1.0f) - batch_.ent_coef);
     }
   }

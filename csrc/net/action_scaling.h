@@ -37,9 +37,10 @@ class HeadScales {
     RowScale* rows = rows_.data();
     if (!rows) return;
     for_each(executor, count_, 5, [=] PYACRL_KERNEL(Index row) {
-      const Index mean = row - head.policy, log_std = row - head.log_std;
+      const Index mean = row - (head.policy + head.policy_outputs - head.means);
+      const Index log_std = row - head.log_std;
       RowScale own{1, 0};
-      if (mean >= 0 && mean < head.policy_outputs)
+      if (mean >= 0 && mean < head.means)
         own = {scaling.scale ? scaling.scale[mean] : 1, scaling.offset ? scaling.offset[mean] : 0};
       else if (log_std >= 0 && scaling.scale)
         own.shift = log(scaling.scale[log_std]);

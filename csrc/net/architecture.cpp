@@ -46,8 +46,8 @@ void Architecture::add_tower(const TowerParts& parts) {
   expect(encoding.features() < kMaxWidth, "observations must have under 2^24 features");
   expect(parts.policy.outputs > 0 || parts.value.outputs > 0, "a tower needs a head");
   expect(parts.value.outputs <= 1, "a value head has one output");
-  expect(parts.log_std.outputs == 0 || parts.log_std.outputs == parts.policy.outputs,
-         "log_std needs one element for each output of the policy");
+  expect(parts.log_std.outputs <= parts.policy.outputs,
+         "log_std needs an output of the policy for each element");
   expect(towers.empty() || (critic() < 0 && parts.policy.outputs == 0),
          "a second tower must have the value head, and the first the policy head");
 
@@ -78,6 +78,7 @@ void Architecture::add_tower(const TowerParts& parts) {
   tower.head.value = append(layer, parts.value);
   tower.head.log_std = append(layer, parts.log_std);
   tower.head.policy_outputs = int(parts.policy.outputs);
+  tower.head.means = int(parts.log_std.outputs);
   tower.layers.push_back(layer);
   towers.push_back(tower);
 }

@@ -39,6 +39,7 @@ struct Layer {
 struct HeadRows {
   int policy = -1, value = -1, log_std = -1;
   int policy_outputs = 0;
+  int means = 0;  // the last of the policy's outputs, each with its log_std
 };
 
 // Each is a struct in net/activation.h, and has this name in Python.

@@ -46,12 +46,13 @@ struct Rollout {
   Encoding encoding;
   int action_choices;                     // of all components together; 0 for continuous actions
   int action_size;                        // components
+  int discrete_size;                      // the discrete ones among them, which come first
   const std::int32_t* component_choices;  // null if there is one discrete component
   std::uint8_t* action_masks;             // [samples, action choices], or null
   MaskTable mask_table;
 
   void* observations;
-  void* actions;  // int64 if discrete, else float32
+  void* actions;  // int64 if all components are discrete, else float32
   float *log_probs, *values, *rewards, *final_values, *advantages, *returns, *last_values;
   std::uint8_t *terminated, *truncated, *valid;
   // Where rewards or endings are changed for training: the env's own, by which episodes are
@@ -71,14 +72,23 @@ struct Rollout {
     return (sequence / envs * sequences.length + step) * envs + sequence % envs;
   }
   PYACRL_HD bool is_experience(Index sample) const { return sample < samples() && valid[sample]; }
-  PYACRL_HD Index action_bytes() const { return (action_choices > 0 ? 8 : 4) * Index(action_size); }
+  PYACRL_HD int continuous_size() const { return action_size - discrete_size; }
+  PYACRL_HD DType action_dtype() const { return continuous_size() ? DType::f32 : DType::i64; }
+  PYACRL_HD Index action_bytes() const { return (continuous_size() ? 4 : 8) * Index(action_size); }
+  // Choices are few enough to be exact in float32.
+  PYACRL_HD float action(Index sample, int component) const {
+    const Index at = sample * action_size + component;
+    return continuous_size() ? static_cast<const float*>(actions)[at]
+                             : float(static_cast<const std::int64_t*>(actions)[at]);
+  }
   PYACRL_HD int choices_of(int component) const {
     return component_choices ? component_choices[component] : action_choices;
   }
   PYACRL_HD std::uint8_t* masks_at(Index sample) const {
     return action_masks + sample * action_choices;
   }
-  PYACRL_HD int policy_outputs() const { return action_choices > 0 ? action_choices : action_size; }
+  // Logits, then means.
+  PYACRL_HD int policy_outputs() const { return action_choices + continuous_size(); }
   PYACRL_HD void* observations_at(Index sample) const {
     return static_cast<char*>(observations) + sample * encoding.bytes();
   }
@@ -124,8 +134,8 @@ void copy_bytes(const Executor&, void* to, const void* from, Index bytes);
 void gather(const Executor&, const Rollout&, const Selection&, const Minibatch&);
 // This rollout's order of `count` things in that epoch.
 void shuffle(const Executor&, const Rollout&, Index epoch, Index count, std::int64_t* order);
-// Draws row `step` of actions and log_probs from [envs, policy outputs] logits, or means and
-// log_stds.
+// Draws row `step` of actions and log_probs from [envs, policy outputs] and any
+// [envs, continuous size] log_stds.
 void sample_step(const Executor&, const Rollout&, Index step, const float* outputs,
                  const float* log_stds);
 void invalidate_nonfinite(const Executor&, const Rollout&, const void* observations, float* values);

@@ -96,35 +96,39 @@ PYACRL_HD void sample_actions(const Rollout& rollout, Index first, int count,
     }
   };
 
+  const auto keep = [&](auto* actions, int component) {
+    actions += first * rollout.action_size + component;
+    for (int i = 0; i < count; ++i) actions[i * rollout.action_size] = lanes[i];
+  };
+
   Real log_prob(0);
-  if (rollout.action_choices > 0) {
-    if (rollout.mask_table.masks) look_up_masks(rollout, first, count);
-    auto* actions = static_cast<std::int64_t*>(rollout.actions) + first * rollout.action_size;
-    for (int k = 0, column = 0; k < rollout.action_size; column += rollout.choices_of(k++)) {
-      draw(k);
-      const Columns<Real> logits{outputs.data + column * outputs.stride, outputs.stride};
-      const Real threshold = load<Real>(lanes);
-      if (rollout.action_masks) {
-        const MaskedColumns<Real> masked{logits, rollout.masks_at(first) + column,
-                                         rollout.action_choices, count};
-        store(lanes, choose(masked, rollout.choices_of(k), threshold, log_prob));
-      } else {
-        store(lanes, choose(logits, rollout.choices_of(k), threshold, log_prob));
-      }
-      for (int i = 0; i < count; ++i) actions[i * rollout.action_size + k] = std::int64_t(lanes[i]);
+  if (rollout.mask_table.masks) look_up_masks(rollout, first, count);
+  for (int k = 0, column = 0; k < rollout.discrete_size; column += rollout.choices_of(k++)) {
+    draw(k);
+    const Columns<Real> logits{outputs.data + column * outputs.stride, outputs.stride};
+    const Real threshold = load<Real>(lanes);
+    if (rollout.action_masks) {
+      const MaskedColumns<Real> masked{logits, rollout.masks_at(first) + column,
+                                       rollout.action_choices, count};
+      store(lanes, choose(masked, rollout.choices_of(k), threshold, log_prob));
+    } else {
+      store(lanes, choose(logits, rollout.choices_of(k), threshold, log_prob));
     }
-  } else {
-    float* actions = static_cast<float*>(rollout.actions) + first * rollout.action_size;
-    for (int k = 0; k < rollout.action_size; ++k) {
-      draw(k);
-      const Real noise = sqrt(-2.0f * log(load<Real>(lanes))) *  // Box-Muller
-                         cos(float(2 * kPi) * load<Real>(more_lanes));
-      const Real deviation = exp(log_stds[k]), action = outputs[k] + deviation * noise;
-      // From the rounded action, as the update will compute it.
-      log_prob += gaussian_log_prob((action - outputs[k]) / deviation, log_stds[k]);
-      store(lanes, action);
-      for (int i = 0; i < count; ++i) actions[i * rollout.action_size + k] = lanes[i];
-    }
+    if (rollout.continuous_size())
+      keep(static_cast<float*>(rollout.actions), k);
+    else
+      keep(static_cast<std::int64_t*>(rollout.actions), k);
+  }
+  for (int k = 0; k < rollout.continuous_size(); ++k) {
+    draw(rollout.discrete_size + k);
+    const Real noise = sqrt(-2.0f * log(load<Real>(lanes))) *  // Box-Muller
+                       cos(float(2 * kPi) * load<Real>(more_lanes));
+    const Real mean = outputs[rollout.action_choices + k];
+    const Real deviation = exp(log_stds[k]), action = mean + deviation * noise;
+    // From the rounded action, as the update will compute it.
+    log_prob += gaussian_log_prob((action - mean) / deviation, log_stds[k]);
+    store(lanes, action);
+    keep(static_cast<float*>(rollout.actions), rollout.discrete_size + k);
   }
   store(lanes, log_prob);
   for (int i = 0; i < count; ++i) rollout.log_probs[first + i] = lanes[i];

@@ -90,7 +90,7 @@ void sample_step(const Executor& executor, const Rollout& rollout, Index step, c
   const Index width = rollout.policy_outputs();
   for_each(executor, rollout.envs, 15.0 * double(width), [=] PYACRL_KERNEL(Index env) {
     sample_actions<float>(rollout, step * rollout.envs + env, 1, {outputs + env * width, 1},
-                          {log_stds ? log_stds + env * width : nullptr, 1});
+                          {log_stds ? log_stds + env * rollout.continuous_size() : nullptr, 1});
   });
 }
 
@@ -114,10 +114,10 @@ PYACRL_HD void flag_first(const Rollout& rollout, Index first, Index count, Inde
 }
 
 PYACRL_HD bool is_allowed(const Rollout& rollout, Index sample) {
-  const auto* action = static_cast<const std::uint64_t*>(rollout.actions_at(sample));
-  for (int k = 0, column = 0; k < rollout.action_size; column += rollout.choices_of(k++)) {
-    if (action[k] >= std::uint64_t(rollout.choices_of(k))) return false;
-    if (rollout.action_masks && !rollout.masks_at(sample)[column + action[k]]) return false;
+  for (int k = 0, column = 0; k < rollout.discrete_size; column += rollout.choices_of(k++)) {
+    const float choice = rollout.action(sample, k);
+    if (!(choice >= 0 && choice < float(rollout.choices_of(k)))) return false;
+    if (rollout.action_masks && !rollout.masks_at(sample)[column + int(choice)]) return false;
   }
   return true;
 }
@@ -143,12 +143,12 @@ PYACRL_HD void audit_samples(const Rollout& rollout, Index first, Index count,
                 [&](const auto* typed) { check_floats(typed, encoding.size, Fault::observation); });
   if (observations_only) return;
 
-  if (rollout.action_masks || rollout.component_choices)
+  if (rollout.action_masks || (rollout.discrete_size > 0 && rollout.action_size > 1))
     flag_first(rollout, first, count, 1, Fault::action,
                [&](Index i) { return !is_allowed(rollout, i); });
   else if (rollout.action_choices > 0)
     check_indices(rollout.actions, 0, rollout.action_choices, Fault::action);
-  else
+  if (rollout.continuous_size())
     check_floats(static_cast<const float*>(rollout.actions), rollout.action_size, Fault::action);
   check_floats(rollout.log_probs, 1, Fault::log_prob);
   check_floats(rollout.values, 1, Fault::value);

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gymnasium import spaces
-
 from pyacrl import checks
 from pyacrl.cli import train_options
 from pyacrl.cli.arguments import Parser, named_env
 from pyacrl.envs.outline import outline_of
 from pyacrl.runs.sweep.plan import Plan, parse_duration
 from pyacrl.runs.sweep.ranges import default_ranges, parse_ranges, read_ranges
+from pyacrl.spaces import action_layout
 
 _TRIALS, _SEEDS = 50, 3
 _OF_RUN_FOLDERS = ("log_every", "tensorboard", "eval_every", "fork")
@@ -71,7 +70,7 @@ def _new(options: argparse.Namespace, rest: Sequence[str]) -> Plan:
     job, config = dataclasses.replace(job, seeds=seeds), job.settings
     actions = outline_of(job.env, config.vectorization_mode, config.env_kwargs).action_space
     if options.ranges is None:
-        ranges = default_ranges(config, isinstance(actions, spaces.Box), named)
+        ranges = default_ranges(config, action_layout(actions).continuous > 0, named)
         parse_ranges(ranges, config)
     else:
         ranges = read_ranges(options.ranges, config)

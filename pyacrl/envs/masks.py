@@ -1,13 +1,14 @@
 """Finds the action masks of envs: a method `action_masks()`, or else `info["action_mask"]`."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from pyacrl.arrays import BOOL, HOST, Array, Place, Shape
+from pyacrl.arrays import BOOL, HOST, INT64, Array, Place, Shape
 from pyacrl.envs.native.driven import DrivenVectorEnv
 from pyacrl.envs.native.vector import NativeVectorEnv
 from pyacrl.spaces import Layout
@@ -51,6 +52,8 @@ def flat(mask: Any) -> Any:
 
 def as_bools(masks: Any, actions: Layout, batch: Shape, place: Place = HOST) -> Array:
     """[*batch, choices], from one array or from each env's own mask. None allows everything."""
+    if actions.parts and (isinstance(masks, Mapping) or (not batch and _is_nested(masks))):
+        masks = _joined(masks, actions, batch, place)
     if batch and (isinstance(masks, tuple | list) or getattr(masks, "dtype", None) == np.object_):
         everything = np.ones(actions.choices, bool)
         masks = np.array([everything if x is None else as_bools(x, actions, ()) for x in masks])
@@ -61,6 +64,29 @@ def as_bools(masks: Any, actions: Layout, batch: Shape, place: Place = HOST) -> 
             f"not {tuple(array.shape)}"
         )
     return array
+
+
+def _is_nested(mask: Any) -> bool:
+    return isinstance(mask, tuple | list) and not all(map(np.isscalar, mask))
+
+
+def _joined(masks: Any, actions: Layout, batch: Shape, place: Place) -> Array:
+    """From masks in the nesting of a Dict or a Tuple. A part that has none allows everything."""
+    joined = ~place.zeros((*batch, actions.choices), BOOL)
+    discrete = [part for part in actions.parts if part.begin < len(actions.components)]
+    known = {part.path[0] for part in actions.parts}
+    for key in masks if isinstance(masks, Mapping) else ():
+        if key not in known and str(key).removeprefix("_") not in masks.keys() - {key}:
+            raise ValueError(f"the action mask has the key {key!r}, which the action lacks")
+    for part in (each for each in discrete if each.end > each.begin):
+        try:
+            own = functools.reduce(lambda x, key: x if x is None else x[key], part.path, masks)
+        except KeyError:
+            continue
+        if own is not None:
+            begin, end = actions.spans[part.begin][0], actions.spans[part.end - 1][1]
+            joined[..., begin:end] = as_bools(own, Layout((), INT64, end - begin), batch, place)
+    return joined
 
 
 def allow_nothing(masks: Array, actions: Layout) -> Array:

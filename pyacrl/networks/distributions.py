@@ -41,11 +41,15 @@ class Categoricals(Categorical):
 
     @classmethod
     def of(cls, logits: Tensor, sizes: tuple[int, ...]) -> Self:
+        return cls(cls.stacked(logits, sizes))
+
+    @staticmethod
+    def stacked(logits: Tensor, sizes: tuple[int, ...]) -> Tensor:
         if len(set(sizes)) == 1:
-            return cls(logits.unflatten(-1, (len(sizes), -1)))
+            return logits.unflatten(-1, (len(sizes), -1))
         pad = functools.partial(torch.nn.functional.pad, value=-math.inf)
         parts = [pad(part, (0, max(sizes) - part.shape[-1])) for part in logits.split(sizes, -1)]
-        return cls(torch.stack(parts, -2))
+        return torch.stack(parts, -2)
 
     def log_prob(self, actions: Tensor) -> Tensor:
         return super().log_prob(actions.reshape(self.log_probs.shape[:-1])).sum(-1)
@@ -83,4 +87,31 @@ class Gaussian:
         return [lambda v: precisions * v, lambda v: 2 * v]
 
 
-Distribution = Categorical | Gaussian
+class Mixed:
+    """Independent choices and normal distributions. An action is the choices, then the numbers."""
+
+    def __init__(self, logits: Tensor, means: Tensor, log_stds: Tensor) -> None:
+        """`logits` as `Categoricals` holds them."""
+        self.discrete, self.continuous = Categoricals(logits), Gaussian(means, log_stds)
+
+    @functools.cached_property
+    def parameters(self) -> tuple[Tensor, ...]:
+        return *self.discrete.parameters, *self.continuous.parameters
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        count = self.discrete.log_probs.shape[-2]
+        choices, numbers = actions[..., :count].long(), actions[..., count:]
+        return self.discrete.log_prob(choices) + self.continuous.log_prob(numbers)
+
+    def entropy(self) -> Tensor:
+        return self.discrete.entropy() + self.continuous.entropy()
+
+    def mean_kl_from(self, old: Self) -> Tensor:
+        of_choices = self.discrete.mean_kl_from(old.discrete)
+        return of_choices + self.continuous.mean_kl_from(old.continuous)
+
+    def fisher(self) -> list[Metric]:
+        return self.discrete.fisher() + self.continuous.fisher()
+
+
+Distribution = Categorical | Gaussian | Mixed

@@ -42,6 +42,10 @@ class Parts(NamedTuple):
         layers = {type(layer) for stack in stacks for layer in stack.children()}
         others = {"layer_norm": nn.LayerNorm in layers, "recurrent": bool(self.memories)}
         others["critic_only"] = self.actor_columns is not None
+        head: Any = [*self.actor.modules()][-1]
+        others["mixed actions"] = self.log_std is not None and getattr(
+            head, "out_features", 0
+        ) > len(self.log_std)
         found = {name for name, kind in ACTIVATIONS.items() if kind in layers}
         return found | {name for name, is_there in others.items() if is_there}
 
@@ -119,7 +123,7 @@ def fuse(
             raise Unfusable("the policy has no critic")
         for_critic = for_actor if is_shared else for_critic
         *critic, value_head = binder.layers(policy.critic, for_critic, 1)[0]
-    log_std = None if actions.choices else binder.take(policy.log_std, actions.width)
+    log_std = binder.take(policy.log_std, actions.continuous) if actions.continuous else None
     if is_shared and (actor or critic):
         raise Unfusable("it has hidden layers both in and after a shared trunk")
     if len(binder.activations) > 1:

@@ -30,7 +30,8 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 class MlpPolicy(nn.Module):
     """`trunk`, then `actor` and `critic`. The hidden layers are in the trunk if it is shared.
 
-    Returns (logits, values) for discrete actions and (means, log_std, values) for a Box.
+    Returns (logits, values) for discrete actions and (means, log_std, values) for a Box, and
+    (logits, means, log_std, values) for both together.
     With `critic=False` there are no values. Where a Box lies far from [-1, 1], the actor's outputs
     are stretched over it by `action_offset` and `action_scale`. With `critic_only`, the actor reads
     `actor_columns` of an observation alone.
@@ -83,8 +84,8 @@ class MlpPolicy(nn.Module):
         self.trunk = nn.Sequential(*body(of_actor if shared else []))
         self.actor = tower(of_actor, actions.width, 0.01)  # so that it starts close to uniform
         self.critic = tower(of_critic, 1, 1.0) if critic else None
-        initial = torch.full((actions.width,), float(log_std_init), dtype=torch.float32)
-        self.log_std = None if actions.choices else nn.Parameter(initial)
+        initial = torch.full((actions.continuous,), float(log_std_init), dtype=torch.float32)
+        self.log_std = nn.Parameter(initial) if actions.continuous else None
         for name, values in zip(_RANGE, action_range(action_space), strict=True):
             self.register_buffer(name, values)
         self.trained_under: dict[str, Any] = {}
@@ -95,14 +96,17 @@ class MlpPolicy(nn.Module):
         return actions if critic is None else (*actions, critic(features).squeeze(-1))
 
     def act(self, features: Tensor) -> tuple[Tensor, ...]:
-        """From the trunk's outputs to logits, or to means and log_std in the env's units."""
+        """From the trunk's outputs to any logits, and any means and log_std in the env's units."""
         outputs = self.actor(select(features, self.actor_columns))
         if self.log_std is None:
             return (outputs,)
+        logits: tuple[Tensor, ...] = ()
+        if choices := outputs.shape[-1] - self.log_std.shape[-1]:
+            logits, outputs = (outputs[:, :choices],), outputs[:, choices:]
         if self.action_scale is None or self.action_offset is None:
-            return outputs, self.log_std
+            return *logits, outputs, self.log_std
         means = self.action_offset + self.action_scale * outputs.float()
-        return means, self.log_std + self.action_scale.log()
+        return *logits, means, self.log_std + self.action_scale.log()
 
     def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
         """Weights bring the range that they were trained for, or the lack of one."""
@@ -123,9 +127,10 @@ def action_range(space: spaces.Space[Any]) -> tuple[Tensor, Tensor] | tuple[None
 
     Bounds that a unit Gaussian explores as they are need neither.
     """
-    if not isinstance(space, spaces.Box):
+    leaves = [part.space for part in action_layout(space).parts] or [space]
+    if not (boxes := [each for each in leaves if isinstance(each, spaces.Box)]):
         return None, None
-    low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
+    low, high = np.hstack([np.array([x.low.ravel(), x.high.ravel()], np.float64) for x in boxes])
     is_bounded = np.maximum(-low, high) < _UNBOUNDED
     nearest = np.clip(0, low, high)
     low, high = np.where(is_bounded, low, nearest - 1), np.where(is_bounded, high, nearest + 1)

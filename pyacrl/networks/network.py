@@ -79,7 +79,7 @@ class Network:
         return self._infer(self._run if is_rollout else run_policy, features, memory)
 
     def outputs(self, observations: Array, memory: Memory | None = None) -> tuple[Array, ...]:
-        """Logits and None, or means and log standard deviations. Then any recurrent state."""
+        """Any logits and means as one array, any log standard deviations, and any state."""
         if self.core is not None:
             place, count = self.encoding.place, len(observations)
             actions, state = place.empty((count, self.actions.width), FLOAT32), None

@@ -8,27 +8,33 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyacrl.networks.distributions import Categorical, Categoricals, Distribution, Gaussian
+from pyacrl.networks.distributions import Categorical, Categoricals, Distribution, Gaussian, Mixed
 from pyacrl.networks.mlp import flat
 from pyacrl.spaces import Layout
 
 
 class Outputs(NamedTuple):
-    actions: Tensor  # logits or means, [batch, width]
-    log_stds: Tensor | None  # broadcasts to that
+    actions: Tensor  # any logits and then any means, [batch, width]
+    log_stds: Tensor | None  # broadcasts to the means
     values: Tensor  # [batch]
     state: Tensor | None = None  # a recurrent policy's, after the last step
 
     def distribution(self, layout: Layout, masks: Tensor | None) -> Distribution:
-        if self.log_stds is not None:
-            return Gaussian(self.actions, self.log_stds)
-        logits = self.actions if masks is None else self.actions.where(masks, -math.inf)
+        logits, log_stds = self.actions, self.log_stds
+        if log_stds is not None:
+            if not layout.choices:
+                return Gaussian(self.actions, log_stds)
+            logits, means = self.actions.split([layout.choices, layout.continuous], 1)
+        logits = logits if masks is None else logits.where(masks, -math.inf)
+        if log_stds is not None:
+            return Mixed(Categoricals.stacked(logits, layout.components), means, log_stds)
         if layout.components:
             return Categoricals.of(logits, layout.components)
         return Categorical(logits)
 
     def select(self, rows: Tensor) -> "Outputs":
-        log_stds = None if self.log_stds is None else self.log_stds.expand_as(self.actions)[rows]
+        if (log_stds := self.log_stds) is not None and log_stds.ndim == 2:
+            log_stds = log_stds.expand(len(self.actions), -1)[rows]
         return Outputs(self.actions[rows], log_stds, self.values[rows])
 
 
@@ -53,9 +59,8 @@ def run_policy(
     with low_precision:
         returned = policy(features, *(memory or ()))
 
-    names: tuple[str, ...] = (
-        ("logits", "values") if actions.choices else ("means", "log_std", "values")
-    )
+    names: tuple[str, ...] = ("logits",) if actions.choices else ()
+    names += ("means", "log_std", "values") if actions.continuous else ("values",)
     if memory is not None:
         names = (*names, "state")
     elif not has_critic:
@@ -69,11 +74,10 @@ def run_policy(
         raise TypeError(
             f"for this action space the policy must return tensors ({', '.join(names)})"
         )
-    count, width = features.shape[0], actions.width
-    per_action = [(count, width), (count, *actions.feature_shape)]
+    count, choices, width = features.shape[0], actions.choices, actions.continuous
     allowed = {
-        "logits": [(count, width), (count, actions.size)] if actions.is_binary else per_action,
-        "means": per_action,
+        "logits": [(count, choices), *([(count, actions.size)] if actions.is_binary else [])],
+        "means": [(count, width), *([] if choices else [(count, *actions.shape)])],
         "log_std": [(count, width), (width,), (1, width), (1,), ()],
         "values": [(count,), (count, 1)],
         "state": [tuple(each.shape) for each in (memory or ())[:1]],
@@ -84,12 +88,14 @@ def run_policy(
                 f"the policy's {name} must have shape {allowed[name][0]}, not {tuple(tensor.shape)}"
             )
     outputs = flat(returned[0].float())
-    if outputs.shape[1] != width:  # the log-odds of each bit
+    if choices and width:
+        outputs = torch.cat([outputs, returned[1].float()], 1)
+    elif outputs.shape[1] != actions.width:  # the log-odds of each bit
         outputs = torch.stack([torch.zeros_like(outputs), outputs], -1).flatten(1)
     values = returned[names.index("values")].float() if has_critic else features.new_zeros(count)
     return Outputs(
         outputs,
-        None if actions.choices else returned[1].float(),
+        returned[names.index("log_std")].float() if width else None,
         values if values.ndim == 1 else values.reshape(count),
         None if memory is None else returned[-1].float(),
     )

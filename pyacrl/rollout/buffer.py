@@ -143,6 +143,7 @@ class RolloutBuffer:
             envs=self.num_envs,
             action_choices=acted.choices,
             action_size=acted.size,
+            mixed_in=acted.continuous if acted.choices else 0,
             sequence_length=self.sequence_length,
             threads=self._threads,
             arrays=arrays | {"component_choices": choices} | self._mask_table,
@@ -368,7 +369,7 @@ class RolloutBuffer:
             raise ValueError("the gradient is not finite, so that step was not taken")
         step, env = divmod(sample + self.first_step * self.num_envs, self.num_envs)
         layout = {"observation": self.observation_layout, "action": self.action_layout}.get(field)
-        problem = "out of range" if layout and layout.choices else "not finite in float32"
+        problem = "out of range" if layout and not layout.continuous else "not finite in float32"
         if field == "action" and self.is_masked:
             problem = "out of range, or not allowed by its mask"
         if field == "final_value":
@@ -402,6 +403,8 @@ def _layouts(observed: Any, acted: Any) -> tuple[Layout, Layout]:
     """A space is taken only if its elements are stored as they are. A layout says how they are."""
     if not isinstance(observed, Layout) and (observed := observation_layout(observed)).parts:
         raise TypeError("a buffer's observations must be one array: flatten their space first")
+    if isinstance(acted, spaces.Dict | spaces.Tuple):
+        raise TypeError("a buffer's actions must be one array: flatten their space first")
     if isinstance(acted, spaces.Box) and np.dtype(acted.dtype).kind != "f":
         raise TypeError(f"a buffer's Box of actions must have a float dtype, not {acted.dtype}")
     return observed, acted if isinstance(acted, Layout) else action_layout(acted)

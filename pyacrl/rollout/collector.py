@@ -228,7 +228,8 @@ class Collector:
         """A replay of this fills the very tensors that its capture left in `_outputs`."""
         placed = self.network.placed
         actions, log_stds, values, state = self.network.act(observations, self._memory())
-        spreads = None if log_stds is None else placed(log_stds.expand_as(actions))
+        shape = len(actions), self.network.actions.continuous
+        spreads = None if log_stds is None else placed(log_stds.expand(shape))
         self._outputs = placed(actions), spreads, placed(values)
         if state is not None:
             self._state[...] = placed(state)

@@ -56,9 +56,8 @@ class _Greedy(nn.Module):
         actions, _, _, state = run_policy(
             self.policy, features, acted, "float32", self._has_critic, memory
         )
-        if acted.choices:
-            actions = likeliest(actions, rest[0] if self._is_masked else None, acted)
-        return self._decode(actions), *([] if state is None else [state])
+        actions = likeliest(actions, rest[0] if self._is_masked else None, acted)
+        return *self._decode.arrays(actions), *([] if state is None else [state])
 
 
 def _examples(agent: Agent[Any]) -> dict[str, Tensor]:
@@ -82,13 +81,18 @@ def _examples(agent: Agent[Any]) -> dict[str, Tensor]:
 def export_onnx(agent: Agent[Any], path: PathLike) -> None:
     """Writes a model from a batch named `observation` to a batch named `action`.
 
-    Each array of a Dict or a Tuple is an input of its own, such as `observation.goal`. Masks add
-    `action_mask`. A recurrent policy adds `state` and `episode_start`, and gives `next_state`.
+    Each array of a Dict or a Tuple is an input or an output of its own, such as
+    `observation.goal`. Masks add `action_mask`.
+    A recurrent policy adds `state` and `episode_start`, and gives `next_state`.
     """
     extras.require("onnxscript", "onnx")
     greedy, examples = _Greedy(agent).eval(), _examples(agent)
     batch = ([{0: torch.export.Dim("batch")}] * len(examples),)
-    outputs = ["action", "next_state"] if agent.buffer.state_size else ["action"]
+    paths = [part.path for part in agent.buffer.action_layout.parts] or [()]
+    outputs = [".".join(["action", *map(str, path)]) for path in paths]
+    if len(set(outputs)) < len(outputs):
+        raise ValueError(f"two arrays of the action would have one name among {outputs}")
+    outputs += ["next_state"] if agent.buffer.state_size else []
     try:
         with _quiet():
             # Only strict tracing follows len(); torch.onnx would fix the batch's size in silence.

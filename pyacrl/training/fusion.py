@@ -20,6 +20,7 @@ __all__ = ["FusedUpdate", "Unfusable"]
 DEFINITION = ("loss", "run_loss", "update", "forward", "minibatches", "standardize")
 _BUILDING_BLOCKS = Definitions(
     *(losses, distributions.Categorical, distributions.Categoricals, distributions.Gaussian),
+    distributions.Mixed,
     *((Outputs, "distribution"), (Optimizer, "step"), (RolloutBuffer, "minibatches")),
 )
 

@@ -57,14 +57,15 @@ class Player:
         if np.isnan(outputs).any():
             raise ValueError("the policy's output is NaN")
         self._thread.state = state
-        if log_stds is None:
-            noisy = outputs if random is None else outputs + random.gumbel(size=outputs.shape)
-            return likeliest(noisy, allowed, self._network.actions)
+        layout = self._network.actions
         if random is None:
-            return outputs
-        if np.isnan(log_stds := to_numpy(log_stds)).any():
-            raise ValueError("the policy's log_std is NaN")
-        return outputs + np.exp(log_stds) * random.standard_normal(outputs.shape)
+            return likeliest(outputs, allowed, layout)
+        noise = [random.gumbel(size=(len(outputs), layout.choices))] if layout.choices else []
+        if log_stds is not None:
+            if np.isnan(log_stds := to_numpy(log_stds)).any():
+                raise ValueError("the policy's log_std is NaN")
+            noise += [np.exp(log_stds) * random.standard_normal((len(outputs), layout.continuous))]
+        return likeliest(outputs + np.hstack(noise), allowed, layout)
 
     def predict(self, observation: Any, given_masks: Any, starts: Any, random: Random) -> Array:
         optional = self._network.critic_only if isinstance(observation, Mapping) else ()
@@ -82,10 +83,10 @@ class Player:
                 f"{self._batch.name} has action masks, so predict() needs action_masks=, such "
                 "as info['action_mask']; a mask of ones allows every action"
             )
-        actions = self._decode(self.choose(batch, allowed, starts, random))
+        actions = self.choose(batch, allowed, starts, random)
         if optional and self._network.state_size:
             self._thread.missed = self._missed(len(batch), starts) | bool(absent)
-        return _like(actions, is_single, device)
+        return self._decode(actions, lambda each: _like(each, is_single, device))
 
     def value(self, observation: Any, starts: Any, reward_scale: float) -> Array:
         batch, is_single, device = _as_batch(self._layout, observation)

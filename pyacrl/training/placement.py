@@ -18,7 +18,16 @@ Envs = Literal["movable", "native", "python"]  # native ones may have to stay on
 Runs = Literal["fused", "captured", "eager"]  # by autograd, in a CUDA graph or without one
 
 # Their CUDA kernels are tested in emulation alone, so on a card only engine="fused" takes them.
-UNTRIED_ON_CARD = {"recurrent", "layer_norm", "elu", "silu", "gelu", "critic_only", "distributed"}
+UNTRIED_ON_CARD = {
+    "recurrent",
+    "layer_norm",
+    "elu",
+    "silu",
+    "gelu",
+    "critic_only",
+    "distributed",
+    "mixed actions",
+}
 
 _MICROSECOND = 1e-6
 _CUDA_START = 1.5  # seconds

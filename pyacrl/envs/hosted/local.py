@@ -154,7 +154,7 @@ class LocalBatch(HostedBatch):
             self._mask(i, method, info)
 
     def _step(self, actions: Array, rewards: Array, terminated: Array, truncated: Array) -> Array:
-        actions, finals = self._decode(actions), None
+        actions, finals = self._decode.each(actions), None
         for i, env, method in self._members[self.stepped]:
             self._index = i
             observation, reward, ends, is_cut, info = env.step(actions[i])

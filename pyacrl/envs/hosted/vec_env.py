@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_space, iterate
 
 from pyacrl.arrays import Array
 from pyacrl.envs import masks
@@ -38,6 +39,8 @@ class VecEnvView(View):
         return self.inner.reset(), self._masks([{}] * self.num_envs, np.ones(self.num_envs, bool))
 
     def step(self, actions: Any) -> Any:
+        if isinstance(actions, dict | tuple):  # it takes each env's own
+            actions = [*iterate(batch_space(self.single_action_space, self.num_envs), actions)]
         observations, rewards, ended, infos = self.inner.step(actions)
         truncated = ended & np.array([each.get("TimeLimit.truncated", False) for each in infos])
         info = {_INFOS: infos, "final_obs": [each.get("terminal_observation") for each in infos]}

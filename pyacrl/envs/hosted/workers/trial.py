@@ -17,6 +17,7 @@ from pyacrl.envs.hosted.streams import global_streams
 from pyacrl.envs.hosted.workers import sharing
 from pyacrl.envs.hosted.workers.member import Description
 from pyacrl.envs.hosted.workers.processes import Processes, send
+from pyacrl.spaces import likeliest
 
 STEPS = 48
 QUICK_STEP = 20e-6  # seconds, under which workers never pay
@@ -125,11 +126,8 @@ def _play(batch: LocalBatch, seed: int, to_an_ending: bool = False) -> Cost:
 
 def _any_action(batch: LocalBatch, random: np.random.Generator) -> Array:
     layout = batch.action_layout
-    if not layout.choices:
-        return random.normal(size=(1, *layout.shape)).astype(layout.dtype)
-    liking = (1 + random.random(layout.choices)) * (1 if batch.masks is None else batch.masks[0])
-    parts = np.split(liking, np.cumsum(layout.components[:-1], dtype=int))
-    return np.array([each.argmax() for each in parts], layout.dtype).reshape(1, *layout.shape)
+    actions = likeliest(random.normal(size=(1, layout.width)), batch.masks, layout)
+    return actions.astype(layout.dtype).reshape(1, *layout.shape)
 
 
 def _sleeps() -> int:
