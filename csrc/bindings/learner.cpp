@@ -74,11 +74,11 @@ void update(BoundLearner& bound, const BoundOptimizerSettings& optimizer,
                          [&](const Executor& executor) { bound.learner->update(executor, job); });
 }
 
-// Row `index` of a [minibatches, 3] table of Sums.
-Sums* sums_at(Arrays& call, py::handle table, Index index, Index& rows) {
-  rows = Array(table, "sums").size / Sums::kCount;
+// Row `index` of a [minibatches, 3] table of BatchSums.
+BatchSums* sums_at(Arrays& call, py::handle table, Index index, Index& rows) {
+  rows = Array(table, "sums").size / BatchSums::kCount;
   require(index >= 0 && index < rows, "the table of sums has no such row");
-  return call.records<Sums>(table, "sums", rows) + index;
+  return call.records<BatchSums>(table, "sums", rows) + index;
 }
 
 Index begin_epoch(BoundLearner& bound, const BoundOptimizerSettings& optimizer,
@@ -86,7 +86,7 @@ Index begin_epoch(BoundLearner& bound, const BoundOptimizerSettings& optimizer,
   Arrays call = Arrays::beside(bound.storage.arrays);
   const Update job = to_update(call, bound.storage, optimizer, settings, rows);
   Index most, count = 0;
-  Sums* sums = sums_at(call, table, 0, most);
+  BatchSums* sums = sums_at(call, table, 0, most);
   bound.storage.run_with(bound.network, [&](const Executor& executor) {
     count = bound.learner->begin_epoch(executor, job, epoch, sums, most);
   });
@@ -101,7 +101,7 @@ void run_part(BoundLearner& bound, const BoundOptimizerSettings& optimizer,
   Arrays call = Arrays::beside(bound.storage.arrays);
   const Update job = to_update(call, bound.storage, optimizer, settings, py::none());
   Index most;
-  const Sums* sums = sums_at(call, table, minibatch, most);
+  const BatchSums* sums = sums_at(call, table, minibatch, most);
   float* own = call.get<float>(terms, "terms", kLossTerms);
   bound.storage.run_with(bound.network,
                          [&](const Executor& executor) { part(executor, job, sums, own); });
@@ -111,7 +111,7 @@ void differentiate(BoundLearner& bound, const BoundOptimizerSettings& optimizer,
                    const UpdateSettings& settings, Index minibatch, py::handle table,
                    py::handle terms) {
   run_part(bound, optimizer, settings, minibatch, table, terms,
-           [&](const Executor& executor, const Update& job, const Sums* sums, float* own) {
+           [&](const Executor& executor, const Update& job, const BatchSums* sums, float* own) {
              bound.learner->differentiate(executor, job, minibatch, sums, own);
            });
 }
@@ -120,7 +120,7 @@ bool descend(BoundLearner& bound, const BoundOptimizerSettings& optimizer,
              const UpdateSettings& settings, Index minibatch, py::handle table, py::handle terms) {
   bool goes_on = false;
   run_part(bound, optimizer, settings, minibatch, table, terms,
-           [&](const Executor& executor, const Update& job, const Sums* sums, float* own) {
+           [&](const Executor& executor, const Update& job, const BatchSums* sums, float* own) {
              goes_on = bound.learner->descend(executor, job, sums, own);
            });
   return goes_on;

@@ -9,7 +9,7 @@ namespace pyacrl {
 struct Batch {
   const std::uint32_t* items;  // samples, or for a policy with a memory, sequences
   Index size;
-  const Sums* sums;
+  const BatchSums* sums;
   bool is_counted;  // `sums` has the number of samples, since `size` does not tell it
 
   PYACRL_HD Index samples() const { return is_counted ? Index(sums->samples) : size; }
@@ -34,7 +34,7 @@ struct Batch {
 class Epoch {
  public:
   Index batches() const { return ceil_div(count_, batch_size_); }
-  const Sums* sums() const { return sums_.data(); }
+  const BatchSums* sums() const { return sums_.data(); }
 
   Batch batch(Index i) const {
     const Index begin = i * batch_size_;
@@ -53,7 +53,7 @@ class Epoch {
     const Index batches = this->batches();
     const Index parts = least(ceil_div(size * steps, kOnGrid ? 8 : 2048), size);
     std::uint32_t* order = order_.reserve(executor, rollout.samples());
-    Sums* sums = sums_.reserve(executor, parts * batches);
+    BatchSums* sums = sums_.reserve(executor, parts * batches);
     is_counted_ = must_count || length;
     const bool wants_sums = update.loss.normalize_advantage || is_counted_;
 
@@ -69,7 +69,7 @@ class Epoch {
       for (Index i = own.begin; i < own.end; i += own.stride)
         items[i] = std::uint32_t(selection.sample(shuffle.settle(items[i]), rollout.samples()));
       if (!wants_sums) return;
-      Sums total{};
+      BatchSums total{};
       const auto add = [&](Index sample) {
         const double advantage = rollout.advantages[sample];
         total.samples += 1;
@@ -84,14 +84,14 @@ class Epoch {
       }
       sums[part * batches + batch] = total;
     });
-    if (wants_sums) sum_rows(executor, &sums->samples, parts, Sums::kCount * batches);
+    if (wants_sums) sum_rows(executor, &sums->samples, parts, BatchSums::kCount * batches);
   }
 
  private:
   Index count_ = 0, batch_size_ = 1;
   bool is_counted_ = false;
   Scratch<std::uint32_t> order_;
-  Scratch<Sums> sums_;
+  Scratch<BatchSums> sums_;
 };
 
 }  // namespace pyacrl

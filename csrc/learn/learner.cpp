@@ -35,15 +35,15 @@ Index Learner::run_epochs(const Executor& executor, const Update& update) {
   return samples;
 }
 
-Index Learner::begin_epoch(const Executor& executor, const Update& update, Index epoch, Sums* sums,
-                           Index most) {
+Index Learner::begin_epoch(const Executor& executor, const Update& update, Index epoch,
+                           BatchSums* sums, Index most) {
   epoch_->prepare(executor, rollout_, update, epoch, true);
-  copy_bytes(executor, sums, epoch_->sums(), least(epoch_->batches(), most) * sizeof(Sums));
+  copy_bytes(executor, sums, epoch_->sums(), least(epoch_->batches(), most) * sizeof(BatchSums));
   return epoch_->batches();
 }
 
 void Learner::differentiate(const Executor& executor, const Update& update, Index minibatch,
-                            const Sums* sums, float* terms) {
+                            const BatchSums* sums, float* terms) {
   if (minibatch < 0 || minibatch >= epoch_->batches())
     throw std::invalid_argument("this epoch has no such minibatch");
   Batch batch = epoch_->batch(minibatch);
@@ -51,7 +51,7 @@ void Learner::differentiate(const Executor& executor, const Update& update, Inde
   compute_gradient(executor, update, batch, terms);
 }
 
-bool Learner::descend(const Executor& executor, const Update& update, const Sums* sums,
+bool Learner::descend(const Executor& executor, const Update& update, const BatchSums* sums,
                       float* terms) {
   const Batch batch{nullptr, 0, sums, true};
   take_gradient(executor, update, batch, terms);

@@ -24,13 +24,14 @@ class Learner {
                const Update&);
 
   // `update` in parts, for ranks that add up what each part gives before they take the next.
-  // Writes the Sums of up to `most` minibatches, and returns how many minibatches there are.
-  Index begin_epoch(const Executor&, const Update&, Index epoch, Sums* sums, Index most);
+  // Writes the BatchSums of up to `most` minibatches, and returns how many minibatches there are.
+  Index begin_epoch(const Executor&, const Update&, Index epoch, BatchSums* sums, Index most);
   // Leaves this rank's share of a minibatch's gradient in the parameters, and of its loss in
   // `terms`.
-  void differentiate(const Executor&, const Update&, Index minibatch, const Sums*, float* terms);
+  void differentiate(const Executor&, const Update&, Index minibatch, const BatchSums*,
+                     float* terms);
   // False if it is known that the update has stopped.
-  bool descend(const Executor&, const Update&, const Sums*, float* terms);
+  bool descend(const Executor&, const Update&, const BatchSums*, float* terms);
 
  protected:
   Learner(Network&, const Rollout&);

@@ -8,7 +8,7 @@ namespace pyacrl {
 enum LossTerm { kPolicyLoss, kValueLoss, kEntropy, kApproxKl, kClipped, kLossTerms };
 
 // Of a minibatch's samples.
-struct Sums {
+struct BatchSums {
   static constexpr int kCount = 3;
   double samples, advantages, squared_advantages;
 };
