@@ -49,6 +49,7 @@ class Config:
 
     has_critic: ClassVar[bool] = False
     takes_recurrence: ClassVar[bool] = False
+    takes_players: ClassVar[bool] = False
 
     total_steps: int = 100_000
     """The run's budget of env steps. Schedules run over it, and learn() trains up to it."""
@@ -245,6 +246,7 @@ class RecurrentConfig(ActorCriticConfig):
     """Settings of the algorithms that can train a policy with a memory."""
 
     takes_recurrence: ClassVar[bool] = True
+    takes_players: ClassVar[bool] = True
 
     recurrent: Literal["lstm", "gru", "mingru"] | None = None
     """A recurrent layer before the hidden layers."""
@@ -327,6 +329,7 @@ class A3CConfig(A2CConfig):
     cuda_graphs: ClassVar[bool] = False  # type: ignore[misc]
     compile: ClassVar[bool] = False  # type: ignore[misc]
     takes_recurrence: ClassVar[bool] = False
+    takes_players: ClassVar[bool] = False
     recurrent: ClassVar[None] = None  # type: ignore[misc]
     recurrent_size: ClassVar[int] = 0  # type: ignore[misc]
     recurrent_layers: ClassVar[int] = 1  # type: ignore[misc]

@@ -69,8 +69,8 @@ def _sizes(recipe: Recipe, env: Outline, given: Mapping[str, Any], total: int) -
         count = given.get("num_envs", _multiple(count, ranks))
     else:
         count = env.num_envs * ranks
-    n_steps = given.get("n_steps", max(rollout // count, _LEAST_STEPS))
-    batch_size = _multiple(max(n_steps * count // 16, 64), ranks)
+    n_steps = given.get("n_steps", max(rollout // (count * env.players), _LEAST_STEPS))
+    batch_size = _multiple(max(n_steps * count * env.players // 16, 64), ranks)
     return {"num_envs": count, "n_steps": n_steps, "batch_size": batch_size}
 
 

@@ -17,7 +17,7 @@ import pyacrl
 
 SPACES = [
     Dict(gear=Discrete(3, start=-1), throttle=Box(-1, 1, (2,))),
-    Tuple([Box(16, 30, ()), MultiDiscrete([2, 4], start=[5, 0]), Box(-1, 1, (2, 2), np.float64)]),
+    Tuple([Box(16, 30, (1,)), MultiDiscrete([2, 4], start=[5, 0]), Box(-1, 1, (2, 2), np.float64)]),
     Dict(a=Tuple([MultiBinary(3), Box(0, 9, (1,), np.int32)]), b=Dict(c=Discrete(5))),
     Tuple([Discrete(4), MultiBinary(2)]),
     Tuple([Discrete(4)]),
@@ -112,7 +112,7 @@ def test_every_way_of_stepping_gives_the_same_run():
     assert torch.equal(train(Thermostat, num_envs=4, vectorization_mode="async"), expected)
     assert torch.equal(train(SyncVectorEnv([Thermostat] * 4, autoreset_mode="SameStep")), expected)
     assert torch.equal(train(DummyVecEnv([Thermostat] * 4)), expected)
-    with pytest.raises(TypeError, match="Dict or a Tuple of actions cannot be compiled"):
+    with pytest.raises(TypeError, match="Dict or a Tuple of actions, cannot be compiled"):
         pyacrl.A2C(Thermostat, vectorization_mode="jit")
 
 

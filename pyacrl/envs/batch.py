@@ -31,6 +31,7 @@ class EnvBatch(abc.ABC):
     gives_tensors = has_statistics = False
     place: Place = HOST  # of the arrays that `step` takes
     has_gaps = False  # a step may only reset an env, and is then no experience
+    players = 1  # rows of each env; `width` and `copy` count envs, and `num_envs` counts rows
     width = 1  # how many copies evaluation gains from stepping side by side
     core: Any = None  # lets kernels step it, and look its masks up in `mask_table`
     mask_table: tuple[Array, Array] | None = None

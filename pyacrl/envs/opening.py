@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -29,6 +29,9 @@ from pyacrl.envs.making import make_native
 from pyacrl.envs.native.batch import NativeBatch, copy_of
 from pyacrl.envs.native.stock import native_settings
 from pyacrl.envs.native.vector import NativeVectorEnv
+from pyacrl.envs.players import game
+from pyacrl.envs.players.batch import PlayerBatch
+from pyacrl.envs.players.supersuit import SuperSuitView, is_supersuit
 
 EnvLike = str | Env | Callable[[], Env] | Vector | TensorEnv
 Keywords = Mapping[str, Any]
@@ -53,11 +56,30 @@ def open_batch(
     threads: int | None,
     keywords: Keywords = _NONE,
     steps: int = 0,
+    critic_only: Collection[str] = (),
 ) -> EnvBatch:
     """A ready batch as it is; otherwise `count` new envs. `mode` is `vectorization_mode`.
 
-    `steps` is the length of a run that may take workers unasked.
+    `steps` is the length of a run that may take workers unasked. Where `critic_only` names "state",
+    a game's players are shown its `state()`.
     """
+    with_state = game.STATE in critic_only
+    if game.is_game(env):
+        env = game.seat(env, with_state)
+    batch = _open(env, mode, count, seed, threads, keywords, steps, with_state)
+    return PlayerBatch(batch) if isinstance(batch.observation_space, game.Table) else batch
+
+
+def _open(
+    env: EnvLike,
+    mode: str,
+    count: int,
+    seed: int,
+    threads: int | None,
+    keywords: Keywords,
+    steps: int = 0,
+    with_state: bool = False,
+) -> EnvBatch:
     envs = ready(env)
     if keywords and (envs is not None or isinstance(env, gymnasium.Env)):
         raise ValueError("env_kwargs are for an id or a function, and this env is made already")
@@ -90,7 +112,7 @@ def open_batch(
     if (settings := _native_settings(env, mode, keywords)) is not None:
         return _batch_of(make_native(str(env), count, threads=threads, **settings)).owned()
     sized = {"num_envs": count} if _takes_num_envs(env) else {}
-    make = functools.partial(make_one, env, **sized, **keywords)
+    make = functools.partial(make_one, env, with_state, **sized, **keywords)
     batch: EnvBatch
     held, other_logs = held_envs(make), logs.open_logs()
     try:
@@ -107,7 +129,8 @@ def open_batch(
             batch.keep_logs(logs.open_logs() - other_logs)
         if batch.identity & held:
             return batch
-    batch.make_copy = batch.make_copy or functools.partial(open_batch, env, mode, keywords=keywords)
+    again = functools.partial(_open, env, mode, keywords=keywords, with_state=with_state)
+    batch.make_copy = batch.make_copy or again
     return batch.owned()
 
 
@@ -160,7 +183,9 @@ def _named(env: str | Callable[..., Env]) -> str | Callable[..., Env]:
 def ready(env: Any) -> Vector | None:
     """A vector env as it is, a tensor env or a VecEnv as one, and None for what is no batch."""
     if isinstance(env, VectorEnv):
-        return env
+        return SuperSuitView(env) if is_supersuit(env) else env
+    if game.is_game(env):
+        return None
     if is_vec_env(env) and not isinstance(env, type):
         return VecEnvView(env)
     is_single = isinstance(env, gymnasium.Env) and not hasattr(env, "single_action_space")
@@ -168,10 +193,12 @@ def ready(env: Any) -> Vector | None:
     return TensorVectorEnv(env) if is_batch else None
 
 
-def make_one(env: str | Callable[..., Env], /, **keywords: Any) -> Env:
+def make_one(env: str | Callable[..., Env], with_state: bool = False, /, **keywords: Any) -> Env:
     if not isinstance(env := _named(env), str):
         if (envs := ready(one := env(**keywords))) is not None:
             raise _MadeABatch("the env function returns a whole batch", envs)
+        if game.is_game(one):
+            return game.seat(one, with_state)
         if not isinstance(one, gymnasium.Env):
             raise TypeError(f"the env function must return a gymnasium.Env, not {one!r}")
         return one

@@ -8,6 +8,8 @@ import gymnasium
 from pyacrl.envs.hosted import logs
 from pyacrl.envs.hosted.local import LocalBatch, held_envs
 from pyacrl.envs.opening import EnvLike, Keywords, _named, _takes_num_envs, open_batch, ready
+from pyacrl.envs.players.batch import PlayerBatch
+from pyacrl.envs.players.game import is_game
 from pyacrl.spaces import Space
 
 
@@ -15,6 +17,7 @@ class Outline(NamedTuple):
     observation_space: Space
     action_space: Space
     num_envs: int | None = None  # None if there can be any number
+    players: int = 1
 
 
 def outline_of(env: EnvLike, mode: str, keywords: Keywords) -> Outline:
@@ -28,9 +31,13 @@ def outline_of(env: EnvLike, mode: str, keywords: Keywords) -> Outline:
     with contextlib.closing(open_batch(env, mode, 1, 0, 1, keywords)) as batch:
         opened = logs.open_logs() - other_logs
     maker = _named(env)  # type: ignore[arg-type]
-    if isinstance(batch, LocalBatch):
+    spaces, players = (batch.observation_space, batch.action_space), batch.players
+    batch = batch.games if isinstance(batch, PlayerBatch) else batch
+    if is_game(env):
+        is_free = False
+    elif isinstance(batch, LocalBatch):
         # Copies of an env that keeps a file, such as a Monitor's, would write over each other.
         is_free = not (batch.identity & held_envs(maker) or opened - logs.open_logs())
     else:
         is_free = isinstance(maker, str) or _takes_num_envs(maker)
-    return Outline(batch.observation_space, batch.action_space, None if is_free else batch.num_envs)
+    return Outline(*spaces, None if is_free else batch.num_envs, players)

@@ -46,7 +46,7 @@ class Categoricals(Categorical):
     @staticmethod
     def stacked(logits: Tensor, sizes: tuple[int, ...]) -> Tensor:
         if len(set(sizes)) == 1:
-            return logits.unflatten(-1, (len(sizes), -1))
+            return torch.unflatten(logits, -1, (len(sizes), -1))
         pad = functools.partial(torch.nn.functional.pad, value=-math.inf)
         parts = [pad(part, (0, max(sizes) - part.shape[-1])) for part in logits.split(sizes, -1)]
         return torch.stack(parts, -2)

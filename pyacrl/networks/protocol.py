@@ -75,7 +75,7 @@ def run_policy(
             f"for this action space the policy must return tensors ({', '.join(names)})"
         )
     count, choices, width = features.shape[0], actions.choices, actions.continuous
-    allowed = {
+    allowed: dict[str, list[tuple[int, ...]]] = {
         "logits": [(count, choices), *([(count, actions.size)] if actions.is_binary else [])],
         "means": [(count, width), *([] if choices else [(count, *actions.shape)])],
         "log_std": [(count, width), (width,), (1, width), (1,), ()],

@@ -16,6 +16,7 @@ from pyacrl.envs import NativeVectorEnv
 from pyacrl.envs.batch import Vector
 from pyacrl.envs.hosted.pools import is_atari, open_atari
 from pyacrl.envs.opening import make_one
+from pyacrl.envs.players.game import STATE
 from pyacrl.files import write_atomically
 from pyacrl.training.agent import Agent
 from pyacrl.training.evaluation import Evaluation
@@ -102,7 +103,8 @@ def _drawable(agent: Agent[Any]) -> Vector:
         extras.require("pygame", "video")
         return agent.envs.sibling(1, render_mode="rgb_array", device="cpu")
     keywords = agent.config.env_kwargs | {"render_mode": "rgb_array"}
-    return SyncVectorEnv([lambda: make_one(str(agent.env_source), **keywords)])
+    with_state = STATE in agent.trainer.learner.network.critic_only
+    return SyncVectorEnv([lambda: make_one(str(agent.env_source), with_state, **keywords)])
 
 
 @contextlib.contextmanager

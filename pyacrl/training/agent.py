@@ -95,8 +95,8 @@ class Agent(Generic[ConfigType]):
                 parts = me, self.trainer_class, config, env, policy, encoder, self.ranks
                 built = assembly.assemble(*parts, lambda *words: me.say(*words), undo)
             undo.pop_all()
-        self.trainer, self.device_reason, self._job = built
-        config = self._config = cast(ConfigType, self._job.config)
+        self.trainer, self.device_reason, self._job, fitted = built
+        config = self._config = cast(ConfigType, fitted)
         seeds, learner = assembly.Seeds.of(config.seed), self.trainer.learner
         self._evaluation_seed = seeds.evaluation
         self._run_loss = compiled(_loss) if learner.network.compiles else _loss

@@ -50,6 +50,7 @@ class Assembly(NamedTuple):
     trainer: Trainer
     device_reason: str
     job: placement.Job
+    config: Config  # with the number of envs that there turned out to be
 
 
 def resolve(
@@ -92,12 +93,20 @@ def assemble(
         what = f"a rollout of {config.n_steps:,} steps x {count:,} envs"
         HOST.require_memory(_LEAST_SAMPLE * config.n_steps * count, what)
     steps = config.total_steps // ranks.size if kind is Trainer else 0  # A3C shares out the cores
-    batch = open_batch(
-        env, config.vectorization_mode, count, seed, config.threads, config.env_kwargs, steps
+    shape = (
+        count,
+        seed,
+        config.threads,
+        config.env_kwargs,
+        steps,
+        getattr(config, "critic_only", ()),
     )
+    batch = open_batch(env, config.vectorization_mode, *shape)
     undo.callback(batch.close)
-    if batch.num_envs != count:  # a function has made a batch of its own size
-        config = _with_count(config, batch.num_envs, ranks, is_given=config.num_envs > ranks.size)
+    if batch.players > 1 and not config.takes_players:
+        raise ValueError(f"{batch.name} has several players, whom only PPO and A2C can train")
+    if (made := batch.num_envs // batch.players) != count:  # by a function, at a size of its own
+        config = _with_count(config, made, ranks, is_given=config.num_envs > ranks.size)
     batch.probe(seed)
     is_default = policy is None and encoder is None
     if policy is None:
@@ -140,13 +149,13 @@ def assemble(
         }
     )
     _take_statistics(policy, batch, buffer)
-    shape = buffer.normalizer.encoding, batch.action_layout, device, config
-    network = Network(policy.to(device), *shape)
+    encoding = buffer.normalizer.encoding
+    network = Network(policy.to(device), encoding, batch.action_layout, device, config)
     _require_savable(network, batch)
     learner = Learner(algorithm, config, network, buffer, batch.has_gaps, ranks, say)
     require_minibatches(config, learner, ranks)
     machine.reuse_freed_memory()
-    return Assembly(kind(config, batch, learner, seed, ranks), reason, job)
+    return Assembly(kind(config, batch, learner, seed, ranks), reason, job, config)
 
 
 def new_policy(
@@ -161,6 +170,7 @@ def new_policy(
 
 def require_minibatches(config: Config, learner: Learner, ranks: Ranks) -> None:
     """That the ranks can share one, and that its update fits in memory."""
+    config = _in_rows(config, learner.buffer.num_envs * ranks.size)
     if config.is_adaptive and config.steps_per_update() == 1:
         raise ValueError(
             "an adaptive rate follows the KL of an update's later minibatches, and this update has "
@@ -170,6 +180,11 @@ def require_minibatches(config: Config, learner: Learner, ranks: Ranks) -> None:
         ranks.share("batch_size", config.samples_per_step())
     if learner.unfused_because or isinstance(config, NPGConfig):
         _require_room_for_autograd(config, learner.network, learner.buffer, ranks.size)
+
+
+def _in_rows(config: Config, rows: int) -> Config:
+    """For reckoning sizes, where each player of an env is a row."""
+    return config if rows == config.num_envs else dataclasses.replace(config, num_envs=rows)
 
 
 def _with_count(config: Config, count: int, ranks: Ranks, is_given: bool) -> Config:
@@ -203,6 +218,7 @@ def _job(
     is_recurrent = getattr(policy, "recurrent_state_size", 0)
     steps = min(getattr(config, "sequence_length", 1), config.n_steps) if is_recurrent else 1
     threads = machine.thread_count(config.threads)
+    config = _in_rows(config, config.num_envs * batch.players)
     return placement.Job(config, placement.work_of(policy), envs, runs, threads, steps)
 
 

@@ -53,6 +53,7 @@ class Evaluator:
 
     def __init__(self, trainer: Trainer, progress: Progress, config: Config, env: EnvLike) -> None:
         self._trainer, self._progress, self._config, self._env = trainer, progress, config, env
+        self._critic_only = trainer.learner.network.critic_only
         self._last_cut = math.inf, 0  # steps and episodes, when the training envs were last played
 
     def __call__(
@@ -107,10 +108,10 @@ class Evaluator:
         own, threads = self._trainer.batch, self._config.threads
         if env is None or (env is self._env and own.make_copy is None):
             edits = [*map(repr, own.edits())] if own.core is None else []
-            width = own.num_envs if len(set(edits)) > 1 else own.width
+            width = own.num_envs // own.players if len(set(edits)) > 1 else own.width
             return own.copy(min(episodes, width), seed, threads) or own
         count = min(episodes, NativeBatch.width if is_native(env, "auto") else 1)
-        return open_batch(env, "auto", count, seed, threads)
+        return open_batch(env, "auto", count, seed, threads, critic_only=self._critic_only)
 
     def _cut_episodes(self, is_learning: bool) -> None:
         """Playing the training envs themselves ends the episodes that they are in."""
@@ -185,14 +186,16 @@ def run_episodes(
     """Episode i starts from seed + i, however many envs there are.
 
     Each env plays one episode a round. Taking the first ones to finish would favour short episodes.
+    Here each player of a game has an episode of its own, until `_of_games` joins them.
     """
-    count, place = batch.num_envs, batch.place
+    count, place, players = batch.num_envs, batch.place, batch.players
+    episodes *= players
     returns, lengths = np.zeros(episodes + count), np.zeros(episodes + count, np.int64)
     rows = [place.zeros(count, x) for x in (FLOAT64 if place is HOST else FLOAT32, BOOL, BOOL)]
     start, patience = time.monotonic(), _SILENCE
     batch.tally.clear()
     for first in range(0, episodes, count):
-        batch.reset(seed + first)
+        batch.reset(seed + first // players)
         playing, starts = np.arange(first, first + count) < episodes, np.ones(count, bool)
         random: Any = None if is_greedy else EpisodeNoise(seed + first, count)
         batch.tally.limit(np.where(playing, math.inf, 0))
@@ -203,7 +206,8 @@ def run_episodes(
             actions = player.choose(observations, allowed, starts, random)
             batch.step(place.cast(actions, batch.action_layout.dtype, "actions"), *rows)
             rewards, terminated, truncated = map(to_numpy, rows)
-            starts = ends = terminated | truncated
+            ends = terminated | truncated
+            starts = ends if batch.fillers is None else ends | batch.fillers
             if batch.scores is not None:
                 rewards, ends = batch.scores, batch.game_ends
             returns[first : first + count] += np.where(playing, rewards, 0)
@@ -219,8 +223,8 @@ def run_episodes(
                 patience *= 2
                 done = min(first + count, episodes) - playing.sum()
                 logger.warning(
-                    f"evaluating on {batch.name}: {done} of {episodes} episodes have ended, "
-                    f"and the present ones are at step {step + 1:,}"
+                    f"evaluating on {batch.name}: {done // players} of {episodes // players} "
+                    f"episodes have ended, and the present ones are at step {step + 1:,}"
                 )
         else:
             raise RuntimeError(
@@ -228,7 +232,15 @@ def run_episodes(
                 "give the env a time limit, or raise max_steps"
             )
     if not np.isfinite(returns).all():
-        episode = np.flatnonzero(~np.isfinite(returns))[0]
+        episode = np.flatnonzero(~np.isfinite(returns))[0] // players
         raise ValueError(f"{batch.name} gave a reward that is not finite in episode {episode}")
     info = {name: total / n for name, (total, n) in sorted(batch.tally.take().items())}
-    return Evaluation(returns[:episodes], lengths[:episodes], info)
+    return Evaluation(*_of_games(returns[:episodes], lengths[:episodes], players), info)
+
+
+def _of_games(returns: Array, lengths: Array, players: int) -> tuple[Array, Array]:
+    """The mean return of those who took part, and the most steps that one of them took."""
+    if players == 1:
+        return returns, lengths
+    returns, lengths = returns.reshape(-1, players), lengths.reshape(-1, players)
+    return returns.sum(1) / (lengths > 0).sum(1), lengths.max(1)

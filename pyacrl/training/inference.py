@@ -68,7 +68,10 @@ class Player:
         return likeliest(outputs + np.hstack(noise), allowed, layout)
 
     def predict(self, observation: Any, given_masks: Any, starts: Any, random: Random) -> Array:
-        optional = self._network.critic_only if isinstance(observation, Mapping) else ()
+        optional = self._network.critic_only
+        if optional and not isinstance(observation, Mapping):  # that of the actor's only key
+            keys = {part.path[0] for part in self._layout.parts} - {*optional}
+            observation = {keys.pop(): observation} if len(keys) == 1 else {}
         absent = [key for key in optional if key not in observation]
         batch, is_single, device = _as_batch(self._layout, observation, absent)
         allowed, layout = None, self._network.actions

@@ -41,7 +41,9 @@ class Scorer:
         with contextlib.ExitStack() as undo:
             undo.enter_context(own_global_streams(0, trainer.learner.network.device))
             undo.enter_context(own.guarding_files())
-            batch = open_batch(self._env, "auto", 1, 0, 1)
+            batch = open_batch(
+                self._env, "auto", 1, 0, 1, critic_only=trainer.learner.network.critic_only
+            )
             if not batch.identity & own.identity:
                 undo.callback(batch.close)
             elif is_on_the_way:

@@ -104,7 +104,10 @@ class Trainer:
                         measured = learner.learn()
                     report, infos, logged = self._report(set_rate is None)
                     rate = report["learning_rate"] if set_rate is None else set_rate
-                    steps *= self._ranks.size
+                    # A player who is absent takes no step.
+                    steps = (
+                        int(report["samples"]) if batch.players > 1 else steps * self._ranks.size
+                    )
                     count(Iteration(steps, rate, set_rate is None, report, measured, infos, logged))
         except Exception as error:
             error.add_note(f"while training on {batch.name}")

@@ -17,7 +17,8 @@ class EditLog:
     """Compares one env's attributes before and after the user's code has run."""
 
     def __init__(self, env: Any) -> None:
-        self._tables = [vars(layer) for layer in layers(env)]
+        own = [*layers(env), *getattr(env.unwrapped, "inner_layers", ())]  # as a game has
+        self._tables = [vars(layer) for layer in own]
         self.edits: Edits = {}
         self.mark()
 

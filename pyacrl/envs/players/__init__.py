@@ -1,0 +1,1 @@
+"""Envs with several players, who share one policy."""
