@@ -219,7 +219,7 @@ def test_parts_that_do_not_fit_are_refused():
         ("second tower", {"towers": [actor, actor]}),
         ("needs a head", {"towers": [critic | {"value": None}]}),
         ("one output", {"towers": [critic | {"value": actor["policy"]}]}),
-        ("log_std needs", {"towers": [actor | {"log_std": critic["value"]["bias"]}]}),
+        ("log_std needs", {"towers": [critic | {"log_std": actor["log_std"]}]}),
         ("a parameter has", {"towers": [actor | {"hidden": []}]}),
         ("named sine", {"activation": "sine"}),
         ("action_scale has 2", {"action_scale": torch.ones(2)}),

@@ -90,7 +90,7 @@ def test_components_are_drawn_independently_with_their_probabilities(any_back_en
         (Text(4), Discrete(2), "observation space .* not Text"),
         (Dict(a=gymnasium.spaces.Sequence(Discrete(2))), Discrete(2), "not Sequence"),
         (Box(0, 1, (0,)), Discrete(2), "observation space"),
-        (Discrete(2), Dict(a=Discrete(2)), "action space .* not Dict"),
+        (Discrete(2), Dict(), "action space must have 1 to"),
         (Discrete(2), Tuple([Text(2)]), r"action space .* not Text. Turn action\[0\]"),
         (Discrete(2), Box(0, 1, (0,)), "action space"),
     ],
