@@ -154,6 +154,7 @@ def test_workers_play_the_same_games_and_take_changes():
 
 def test_evaluation_gives_the_mean_return_of_pettingzoos_own_loop():
     agent = pyacrl.PPO.from_preset(simple_spread_v4.parallel_env, total_steps=200, seed=0)
+    assert agent.config.gamma == 0.92  # for its 25 cycles
     game, expected = simple_spread_v4.parallel_env(), np.zeros(2)
     for episode in range(2):
         observations = game.reset(seed=5 + episode)[0]

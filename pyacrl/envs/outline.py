@@ -18,6 +18,7 @@ class Outline(NamedTuple):
     action_space: Space
     num_envs: int | None = None  # None if there can be any number
     players: int = 1
+    time_limit: int = 0  # if one is known
 
 
 def outline_of(env: EnvLike, mode: str, keywords: Keywords) -> Outline:
@@ -29,7 +30,7 @@ def outline_of(env: EnvLike, mode: str, keywords: Keywords) -> Outline:
     mode = mode if mode == "envpool" else "auto"  # workers and compiling change no space
     other_logs = logs.open_logs()
     with contextlib.closing(open_batch(env, mode, 1, 0, 1, keywords)) as batch:
-        opened = logs.open_logs() - other_logs
+        opened, time_limit = logs.open_logs() - other_logs, batch.time_limit
     maker = _named(env)  # type: ignore[arg-type]
     spaces, players = (batch.observation_space, batch.action_space), batch.players
     batch = batch.games if isinstance(batch, PlayerBatch) else batch
@@ -40,4 +41,4 @@ def outline_of(env: EnvLike, mode: str, keywords: Keywords) -> Outline:
         is_free = not (batch.identity & held_envs(maker) or opened - logs.open_logs())
     else:
         is_free = isinstance(maker, str) or _takes_num_envs(maker)
-    return Outline(*spaces, None if is_free else batch.num_envs, players)
+    return Outline(*spaces, None if is_free else batch.num_envs, players, time_limit)

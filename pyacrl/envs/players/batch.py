@@ -104,6 +104,10 @@ class PlayerBatch(EnvBatch):
     def identity(self) -> set[int]:
         return self.games.identity
 
+    @property
+    def time_limit(self) -> int:
+        return self.games.time_limit
+
     def edits(self) -> list[Any]:
         return self.games.edits()
 

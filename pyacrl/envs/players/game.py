@@ -68,6 +68,7 @@ class Game(gymnasium.Env[Array, Array]):
         self.render_mode = getattr(getattr(env, "unwrapped", env), "render_mode", None)
         self.name: str = self.metadata.get("name") or type(getattr(env, "unwrapped", env)).__name__
         self.spec = EnvSpec(re.sub(r"\W", "_", self.name))  # by which batches name it
+        self._max_episode_steps = getattr(self._holder("max_cycles"), "max_cycles", 0)
         self._rows = {name: row for row, name in enumerate(env.possible_agents)}
         observed, acted = (self._shared_space(role) for role in ("observation", "action"))
         self._is_dict = isinstance(observed, spaces.Dict)
@@ -142,7 +143,7 @@ class Game(gymnasium.Env[Array, Array]):
 
     def _holder(self, name: str) -> Any:
         """PettingZoo's wrappers pass reads on, and keep writes to themselves."""
-        if name.endswith("_wrapper_attr"):
+        if name.endswith("_wrapper_attr") or name == "_max_episode_steps":
             return self
         layers = self.inner_layers
         return next((x for x in layers if name in vars(x) or hasattr(type(x), name)), layers[-1])
