@@ -117,17 +117,19 @@ def score(name: str, algorithm: str, is_general: bool, seed: int, out: Path) -> 
 
 
 def speeds(name: str) -> str:
-    """Steps a second over 20,480 steps, on one Python env and with each library's own threads."""
+    """Steps a second of processor time, on one thread and on plain Python envs."""
+    import torch
     from stable_baselines3 import PPO
 
-    task, steps, rates = TASKS[name], 20_480, []
+    torch.set_num_threads(1)
+    task, steps, rates = TASKS[name], 8192, []
     make = (lambda: gymnasium.make(task.env)) if isinstance(task.env, str) else task.env
-    ours = pyacrl.PPO.from_preset(make, total_steps=task.steps)
+    ours = pyacrl.PPO.from_preset(make, total_steps=task.steps, threads=1, device="cpu")
     policy = "MultiInputPolicy" if ours.envs.single_observation_space.shape is None else "MlpPolicy"
     for agent in (ours, PPO(policy, make(), device="cpu")):
-        start = time.perf_counter()
+        start = time.process_time()
         agent.learn(steps)
-        rates.append(steps / (time.perf_counter() - start))
+        rates.append(steps / (time.process_time() - start))
     return f"| {name} | {rates[0]:,.0f} | {rates[1]:,.0f} | {rates[0] / rates[1]:.1f} |"
 
 

@@ -42,15 +42,14 @@ _RECIPES = {
     "trpo": Recipe(4, 128, _NATURAL | {"target_kl": 0.02}),
     "ppo": Recipe(2.5, 128, {"learning_rate": 8e-4, "gamma": 0.995}),
 }
-# A Gaussian's entropy has no ceiling, so a bonus would only drive its actions past their bounds.
-_CONTINUOUS = {"log_std_init": -0.25}
+# A Gaussian gets no bonus: its entropy has no ceiling, so that would drive actions past the bounds.
 _DISCRETE = {"ent_coef": 0.005, "gae_lambda": 0.92}
 
 
 def general_preset(algorithm: str, env: Outline, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` are the settings that will go over it."""
     recipe, total = _RECIPES[algorithm], given.get("total_steps", TOTAL_STEPS)
-    for_actions = _CONTINUOUS if action_layout(env.action_space).continuous else _DISCRETE
+    for_actions = {} if action_layout(env.action_space).continuous else _DISCRETE
     settings: dict[str, Any] = {"total_steps": total, **_SHARED, **for_actions, **recipe.settings}
     if algorithm == "vpg":  # whose weights take it only on request
         settings.pop("gae_lambda", None)
@@ -87,9 +86,10 @@ def _for_images(env: Outline, given: Mapping[str, Any], rate: float) -> dict[str
         return {}
     if max(sizes) <= _MOST_FLAT and not (is_own or network):
         return {"network": "mlp"}
-    # Convolutions cost too much for many epochs, scale pixels themselves and end in a wide layer.
-    settings: dict[str, Any] = {"learning_rate": rate / 2, "n_epochs": 4}
-    if len(sizes) == len(boxes):
+    # An epoch of convolutions is dear, so a long run takes Atari's usual four.
+    is_long = given.get("total_steps", TOTAL_STEPS) >= 500_000
+    settings: dict[str, Any] = {"learning_rate": rate / 2, "n_epochs": 4 if is_long else 10}
+    if len(sizes) == len(boxes):  # they scale pixels themselves, and end in a wide layer
         settings |= {} if is_own or given.get("layer_norm") else {"hidden": ()}
         settings |= {} if "normalize" in given else {"normalize_observations": False}
     return settings
