@@ -1,104 +1,183 @@
-"""Time pyacrl beside its peers on the CPU. Each library keeps its default thread count."""
+"""Measure pyacrl beside its peers, record the results, and write them into the docs."""
 
 import argparse
-import os
-import shutil
-import subprocess
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
-from dataclasses import asdict
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import machine, report
-from benchmarks.timing import Result, compare
-from benchmarks.worker import ROOT, Worker
-from benchmarks.workloads import SGEMM, SGEMM_SIZE, SUITES, Contender, Workload
+from benchmarks import machine, pages, results
+from benchmarks.results import ResultsError
+from benchmarks.suite import IncompleteError, Suite, all_suites
+from benchmarks.timing import NotInstalledError
 
-PAUSE = 0.25  # between turns: OpenMP threads spin for up to 0.2 s before they sleep
+say = partial(print, file=sys.stderr, flush=True)
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def parse(argv: Sequence[str] | None, suites: Mapping[str, Suite]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
-    add("--workloads", nargs="+", metavar="NAME", help="only these, such as small or cartpole-8")
-    add("--repeats", type=int, default=5, help="timed rounds (default: 5)")
-    add("--seconds", type=float, default=1.0, help="length of one turn (default: 1)")
-    add("--jax-python", default=sys.executable, metavar="PATH", help="interpreter with rejax")
-    add("--json", type=Path, metavar="FILE", help="also write every round's time here")
+    add("suites", nargs="*", metavar="SUITE", help="suites or groups of them (default: speed)")
+    add("--rows", nargs="+", metavar="NAME", help="only these rows; * matches any text")
+    add("--resume", action="store_true", help="only the rows that are not yet recorded whole")
+    add("--results", type=Path, metavar="FILE", help="in place of the project's results files")
+    add = (
+        parser.add_argument_group("in place of measuring")
+        .add_mutually_exclusive_group()
+        .add_argument
+    )
+    add("--list", action="store_true", help="list the suites, or the rows of those named")
+    add("--show", action="store_true", help="print the recorded tables")
+    add("--merge", type=Path, metavar="FILE", help="take in the rows of another results file")
+    add("--docs", action="store_true", help="write the results into the pages and charts")
+    add("--check", action="store_true", help="fail if a page or a chart differs from the results")
+    options = {each.name: each for suite in suites.values() for each in suite.options}
+    group = parser.add_argument_group("options of some suites")
+    for name, option in options.items():
+        group.add_argument(_flag(name), type=_type_of(option.default), help=option.help)
     args = parser.parse_args(argv)
 
-    args.suites = args.suites or list(SUITES)
-    if unknown := set(args.suites) - set(SUITES):
-        parser.error(f"no suite {', '.join(sorted(unknown))}; choose from {', '.join(SUITES)}")
-    names = list(dict.fromkeys(w.name for suite in args.suites for w in SUITES[suite].workloads))
-    args.workloads = args.workloads or names
-    if unknown := set(args.workloads) - set(names):
-        parser.error(f"no workload {', '.join(sorted(unknown))}; choose from {', '.join(names)}")
-    if args.repeats < 1 or args.seconds <= 0:
-        parser.error("--repeats and --seconds must be positive")
-    if (python := shutil.which(args.jax_python)) is None:
-        parser.error(f"--jax-python: {args.jax_python} is not an executable")
-    args.jax_python = os.path.abspath(python)  # resolving links would leave a virtual environment
+    takes_all = args.list or args.merge or args.docs or args.check
+    words = args.suites or ([*suites] if takes_all else ["speed"])
+    if unknown := set(words) - {*suites, *(suite.group for suite in suites.values())}:
+        parser.error(f"no suite {', '.join(sorted(unknown))}; see --list")
+    if (args.docs or args.check) and (args.suites or args.rows):
+        parser.error("--docs and --check take no suites or rows: they cover all")
+    chosen = {s.name: s for w in words for s in suites.values() if w in (s.name, s.group)}
+    args.chosen = list(chosen.values())
+    for pattern in args.rows or ():
+        if not any(_matches(row, [pattern]) for suite in args.chosen for row in suite.rows):
+            parser.error(f"no row {pattern}; see --list {' '.join(words)}")
+    taken = {option.name for suite in args.chosen for option in suite.options}
+    if idle := [name for name in options if getattr(args, name) is not None and name not in taken]:
+        parser.error(f"{_flag(idle[0])} means nothing to {', '.join(words)}")
+    if args.merge and not args.merge.is_file():
+        parser.error(f"--merge: there is no file {args.merge}")
     return args
 
 
-def measure(
-    contenders: Sequence[Contender], workload: Workload, args: argparse.Namespace
-) -> dict[str, Result]:
-    with ExitStack() as stack:
-        workers = {
-            c.name: stack.enter_context(
-                closing(Worker(args.jax_python if c.jax else sys.executable, c, workload))
-            )
-            for c in contenders
-            if c.only_env in (None, workload.env_id)
-        }
-        setups = {name: worker.start for name, worker in workers.items()}
-        results = compare(setups, args.seconds, args.repeats, PAUSE)
-    for name, worker in workers.items():
-        results[name].peak_rss = worker.peak_rss
-    return results
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
-def versions(jax_python: str) -> dict[str, str]:
-    command = [jax_python, "-m", "benchmarks.machine"]
-    lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
-    return machine.versions(*machine.PACKAGES) | dict(line.split() for line in lines)
+def _type_of(default: Any) -> Callable[[str], Any]:
+    def positive(word: str) -> Any:
+        if not 0 < (value := type(default)(word)) < float("inf"):
+            raise ValueError(word)
+        return value
+
+    positive.__name__ = f"positive {type(default).__name__}"  # argparse's error names it
+    return positive if isinstance(default, int | float) else type(default)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args = parse(argv)
-    record: dict[str, Any] = {
-        "cpu": machine.cpu_name(),
-        "cores": machine.core_count(),
-        "versions": {"Python": sys.version.split()[0]} | versions(args.jax_python),
-        "sgemm_gflops": None,
-        "workloads": [],
-    }
-    report.console.print(f"{record['cpu']}, {record['cores']} cores")
-    report.console.print(report.version_list(record["versions"]))
+def _matches(row: str, patterns: Sequence[str] | None) -> bool:
+    return not patterns or any(row == each or fnmatchcase(row, each) for each in patterns)
 
-    every: list[Result] = []
-    if any(SUITES[name].flops for name in args.suites):
-        (sgemm,) = measure([SGEMM], Workload("sgemm"), args).values()
-        every.append(sgemm)
-        report.print_problems([("sgemm", sgemm)])
-        if sgemm.median:  # the best round, because it stands for the machine's limit
-            record["sgemm_gflops"] = 2 * SGEMM_SIZE**3 / min(sgemm.seconds) / 1e9
-            report.console.print(f"torch sgemm, all cores: {record['sgemm_gflops']:,.0f} GFLOP/s")
 
-    for name in args.suites:
-        suite = SUITES[name]
-        for workload in (w for w in suite.workloads if w.name in args.workloads):
-            results = measure(suite.contenders, workload, args)
-            every.extend(results.values())
-            report.print_workload(name, suite, workload, results, record["sgemm_gflops"])
-            record["workloads"].append({"suite": name, **asdict(workload), "results": results})
-            report.write_json(args.json, record)
-    return int(any(result.error for result in every))
+def measure(suite: Suite, args: argparse.Namespace, path: Path) -> list[tuple[str, bool]]:
+    """Records each row as it ends. Returns what is amiss, and whether each is a failure."""
+    old = results.read(path).get(suite.name, {}).get("rows", {})
+    whole = {name for name, row in old.items() if args.resume and "lacks" not in row}
+    names = [name for name in suite.rows if _matches(name, args.rows) and name not in whole]
+    if not names:
+        return []
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    options = argparse.Namespace(**{o.name: given.get(o.name, o.default) for o in suite.options})
+    run, facts = machine.facts(*suite.packages), suite.facts(options)
+    run |= facts | {"versions": run["versions"] | facts.get("versions", {})}
+    run["options"] = {o.name: getattr(options, o.name) for o in suite.options if o.is_recorded}
+    stamp, problems = {"run": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())}, []
+    with suite.around():
+        for name in names:
+            start, title, row = time.perf_counter(), f"{suite.name} {name}", None
+            try:
+                row = suite.rows[name](options)
+            except IncompleteError as error:
+                row = error.row | {"lacks": str(error)}
+                problems.append((f"{title} lacks {error}", error.is_failure))
+            except NotInstalledError as error:
+                problems.append((f"{title} is skipped: {error} is not installed", False))
+            except Exception:
+                traceback.print_exc()
+                problems.append((f"{title} failed", True))
+            if row and not results.add(path, suite.name, [*suite.rows], name, stamp | row, run):
+                problems.append((f"{title} keeps its earlier figures; the new are {row}", False))
+            say(f"{title}: {time.perf_counter() - start:.1f} s")
+    return problems
+
+
+def merge(source: Path, args: argparse.Namespace, path_of: Callable[[Suite], Path]) -> None:
+    saved = results.read(source)
+    for suite in (each for each in args.chosen if each.name in saved):
+        for name, row in saved[suite.name]["rows"].items():
+            if name in suite.rows and _matches(name, args.rows):
+                run = saved[suite.name]["runs"][row["run"]]
+                is_new = results.add(path_of(suite), suite.name, [*suite.rows], name, row, run)
+                say(f"{suite.name} {name}: {'merged' if is_new else 'the whole row is kept'}")
+
+
+def show(suite: Suite, recorded: Mapping[str, results.Record]) -> None:
+    """A suite's first view is the one for the terminal."""
+    if suite.views and (recorded[suite.name] or not suite.rows):
+        view = next(iter(suite.views.values()))
+        print(f"\n## {suite.name}\n\n{view(recorded[suite.name])}", flush=True)
+
+
+def run(args: argparse.Namespace, suites: Mapping[str, Suite], root: Path) -> int:
+    def path_of(suite: Suite) -> Path:
+        return args.results or root / "benchmarks" / suite.file
+
+    recorded = partial(pages.records, suites, path_of)
+    before = recorded()  # a file that cannot be read is refused before any time is spent
+    if args.list:
+        for suite in args.chosen:
+            print(f"{suite.name:18} {suite.group:8} {suite.about}")
+            print(*(f"    {row}\n" for row in suite.rows if args.suites), sep="", end="")
+    elif args.merge:
+        merge(args.merge, args, path_of)
+    elif args.docs or args.check:
+        stale = list(pages.stale(root, suites, before))
+        for path, update in stale:
+            if args.docs:
+                update()
+            state = "is updated" if args.docs else "differs from the results; run with --docs"
+            say(path.relative_to(root), state)
+        return int(args.check and bool(stale))
+    elif args.show:
+        for suite in args.chosen:
+            show(suite, before)
+    else:
+        problems = []
+        for suite in args.chosen:
+            try:
+                problems += measure(suite, args, path_of(suite))
+                show(suite, recorded())
+            except NotInstalledError as error:
+                problems.append((f"{suite.name} is skipped: {error} is not installed", False))
+            except Exception:  # the other suites must still run
+                traceback.print_exc()
+                problems.append((f"{suite.name} failed", True))
+        for problem, _ in problems:
+            say(problem)
+        return int(any(is_failure for _, is_failure in problems))
+    return 0
+
+
+def main(
+    argv: Sequence[str] | None = None,
+    suites: Mapping[str, Suite] | None = None,
+    root: Path = machine.ROOT,
+) -> int:
+    suites = suites or all_suites()
+    try:
+        return run(parse(argv, suites), suites, root)
+    except ResultsError as error:
+        say(f"error: {error}")
+        return 1
 
 
 if __name__ == "__main__":

@@ -22,8 +22,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 import pyacrl.sb3
 from benchmarks import machine, report
-from benchmarks.__main__ import PAUSE
-from benchmarks.timing import NotInstalledError, Timer, compare, wall_clock
+from benchmarks.timing import PAUSE, NotInstalledError, Timer, compare, wall_clock
 from examples import cleanrl_style_ppo as example
 from examples.envs.inventory import Inventory
 

@@ -23,9 +23,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 import pyacrl
 import pyacrl.sb3
 from benchmarks import machine, report
-from benchmarks.__main__ import PAUSE
 from benchmarks.contenders import inputs
-from benchmarks.timing import Job, compare, repeat, wall_clock
+from benchmarks.timing import PAUSE, Job, compare, repeat, wall_clock
 from examples.pixel_catch import Catch
 
 Setup = Callable[[], Job]

@@ -3,10 +3,14 @@
 import os
 import platform
 import resource
+import subprocess
+import time
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-PACKAGES = ("pyacrl", "torch", "numpy", "gymnasium", "stable-baselines3", "envpool")
+ROOT = Path(__file__).resolve().parent.parent
+PACKAGES = ("pyacrl", "torch", "numpy", "gymnasium")
 JAX_PACKAGES = ("jax", "rejax", "gymnax")
 
 
@@ -16,7 +20,12 @@ def _proc_field(path: str, name: str) -> str | None:
 
 
 def cpu_name() -> str:
-    return _proc_field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
+    """With its family and model, since a virtual machine's name may say no more than "AMD EPYC"."""
+    name, family, model = (
+        _proc_field("/proc/cpuinfo", field) for field in ("model name", "cpu family", "model\t")
+    )
+    name = name or platform.processor() or platform.machine()
+    return f"{name} (family {family}, model {model})" if family else name
 
 
 def core_count() -> int:
@@ -39,6 +48,29 @@ def _installed(package: str) -> bool:
 def versions(*packages: str) -> dict[str, str]:
     """The versions of those packages that are installed."""
     return {name: metadata.version(name) for name in packages if _installed(name)}
+
+
+def commit() -> str:
+    """With a "+" if the library's source differs from it."""
+
+    def git(*words: str) -> str:
+        return subprocess.check_output(["git", *words], cwd=ROOT, text=True, stderr=subprocess.PIPE)
+
+    try:
+        changes = git("status", "--porcelain", "pyacrl", "csrc")
+        return git("rev-parse", "--short", "HEAD").strip() + "+" * bool(changes)
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+def facts(*packages: str) -> dict[str, Any]:
+    return {
+        "date": time.strftime("%Y-%m-%d", time.gmtime()),
+        "commit": commit(),
+        "cpu": cpu_name(),
+        "cores": core_count(),
+        "versions": {"Python": platform.python_version()} | versions(*PACKAGES, *packages),
+    }
 
 
 if __name__ == "__main__":  # how the JAX interpreter is asked for its versions

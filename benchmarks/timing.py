@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+PAUSE = 0.25
 Job = Callable[[int], object]  # does that many units of work and returns when they are finished
 Timer = Callable[[int], float]  # the same, and returns the seconds that they took
 Learner = tuple[Job, Callable[[Any], Any]]  # trains, and gives greedy actions for observations
