@@ -6,6 +6,7 @@ The only reward is 1 for a win, so the critic predicts wins. The exact answer is
 """
 
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -38,37 +39,60 @@ def play(agent: pyacrl.PPO, seed: int) -> tuple[list[int], bool]:
             return states, bool(rewards[0])
 
 
-def plot(agent: pyacrl.PPO, exact: planning.Solution, path: str) -> None:
-    from matplotlib.figure import Figure
+def commentary(agent: pyacrl.PPO, exact: planning.Solution, seed: int) -> dict[str, list[Any]]:
+    """One match: what stood before each delivery, and the two chances of winning from there."""
+    states, has_won = play(agent, seed)
+    runs, balls, wickets, batters = np.unravel_index(states, death_overs.SHAPE)
+    labels = [
+        f"{runs[i]} off {balls[i]}\n{wickets[i]} wkt\n{death_overs.BATTERS[batters[i]]}\n"
+        + death_overs.DELIVERIES[exact.policy[state].argmax()].replace(" ", "\n")
+        for i, state in enumerate(states)
+    ]
+    return {
+        "labels": [*labels, "won" if has_won else "lost"],
+        "exact": [*exact.values[states].tolist(), float(has_won)],
+        "critic": agent.value(FEATURES[states]).tolist(),
+    }
 
-    figure = Figure(figsize=(13, 9), layout="constrained")
-    for seed, axes in enumerate(figure.subplots(3)):
-        states, has_won = play(agent, seed)
-        runs, balls, wickets, batters = np.unravel_index(states, death_overs.SHAPE)
-        labels = [
-            f"{runs[i]} off {balls[i]}\n{wickets[i]} wkt\n{death_overs.BATTERS[batters[i]]}\n"
-            + death_overs.DELIVERIES[exact.policy[state].argmax()]
-            for i, state in enumerate(states)
-        ]
-        axes.plot([*exact.values[states], has_won], color="0.75", linewidth=5, label="exact")
-        axes.plot(agent.value(FEATURES[states]), "o-", label="critic")
-        axes.set_xticks(range(len(states) + 1), [*labels, "won" if has_won else "lost"], fontsize=8)
-        axes.set(ylim=(-0.05, 1.05), ylabel="bowler's chance of winning")
+
+def measure(seed: int = 0) -> dict[str, Any]:
+    """Exact win rates, the critic's error, and three matches."""
+    wins = {
+        f"Always a {delivery}": planning.evaluate(TABLE, np.full(TABLE.states, action))
+        for action, delivery in enumerate(death_overs.DELIVERIES)
+    }
+    agent = train(seed)
+    exact, error = judge(agent)
+    wins |= {"PPO, greedy": exact, "The best possible": planning.solve(TABLE)}
+    return {
+        "wins": {bowler: solution.expected_return for bowler, solution in wins.items()},
+        "critic_error": error,
+        "matches": [commentary(agent, exact, match) for match in range(3)],
+    }
+
+
+def draw(figure: Any, matches: list[dict[str, list[Any]]]) -> None:
+    figure.set_size_inches(9.5, 8)
+    for match, axes in zip(matches, figure.subplots(len(matches)), strict=True):
+        axes.plot(match["exact"], color="0.75", linewidth=5, label="exact")
+        axes.plot(match["critic"], "o-", label="critic")
+        axes.set_xticks(range(len(match["labels"])), match["labels"], fontsize=8.5)
+        axes.set(ylim=(-0.05, 1.05), xmargin=0.03)
     figure.axes[0].set_title("Three matches, before each delivery")
     figure.axes[0].legend()
     figure.supxlabel("runs needed off balls left / wickets in hand / batter / delivery chosen")
-    figure.savefig(path, dpi=100)
+    figure.supylabel("bowler's chance of winning")
 
 
 def main(path: str = "death_overs.png") -> None:
-    for action, delivery in enumerate(death_overs.DELIVERIES):
-        constant = planning.evaluate(TABLE, np.full(TABLE.states, action))
-        print(f"Always a {delivery}: wins {constant.expected_return:.1%}")
-    print(f"The best possible bowler: wins {planning.solve(TABLE).expected_return:.1%}")
-    agent = train(seed=0)
-    exact, error = judge(agent)
-    print(f"PPO: wins {exact.expected_return:.1%}; its critic is off by {error:.3f} on average")
-    plot(agent, exact, path)
+    from matplotlib.figure import Figure
+
+    result = measure()
+    for bowler, share in result["wins"].items():
+        print(f"{bowler}: wins {share:.1%}")
+    print(f"PPO's critic is off by {result['critic_error']:.3f} on average")
+    draw(figure := Figure(layout="constrained"), result["matches"])
+    figure.savefig(path)
     print(f"Wrote {path}")
 
 

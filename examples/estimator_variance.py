@@ -6,7 +6,7 @@ Each estimate comes from one episode of a fixed policy that has one logit per st
 """
 
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ import pyacrl
 from pyacrl.envs import Table, planning
 
 CELLS = 8
+EPISODES = 50_000
 POLICY = np.tile([0.25, 0.75], (CELLS, 1))  # left, right
 
 
@@ -82,28 +83,43 @@ def estimates(episodes: Episodes, critic: np.ndarray) -> dict[str, np.ndarray]:
     return {name: gradient(weight) for name, weight in weights.items()}
 
 
+def measure() -> dict[str, dict[str, list[float]]]:
+    """By critic and estimator: the variance of one estimate, and the relative error of the mean."""
+    episodes, size = play(EPISODES, seed=0), np.linalg.norm(EXACT_GRADIENT)
+    critics = {"exact critic": EXACT.values, "critic at half the true values": EXACT.values / 2}
+    return {
+        label: {
+            name: [float(g.var(0).sum()), float(np.linalg.norm(g.mean(0) - EXACT_GRADIENT) / size)]
+            for name, g in estimates(episodes, critic).items()
+        }
+        for label, critic in critics.items()
+    }
+
+
+def draw(figure: Any, results: dict[str, dict[str, list[float]]]) -> None:
+    figure.set_size_inches(9, 3.6)
+    noise, bias = figure.subplots(1, 2, sharey=True)
+    for offset, (label, result) in zip((-0.2, 0.2), results.items(), strict=True):
+        variances, errors = zip(*result.values(), strict=True)
+        rows = np.arange(len(result))
+        noise.bar_label(noise.barh(rows + offset, variances, 0.4), fmt="{:,.0f}", padding=3)
+        bias.bar_label(bias.barh(rows + offset, errors, 0.4, label=label), fmt="{:.0%}", padding=3)
+    noise.set_yticks(rows, list(result))
+    noise.invert_yaxis()
+    noise.set(title="Variance of one episode's estimate", xticks=[], xmargin=0.18)
+    bias.set(title=f"Error of the mean of {EPISODES:,} episodes", xticks=[], xmargin=0.14)
+    bias.legend()
+
+
 def main(path: str = "estimator_variance.png") -> None:
     from matplotlib.figure import Figure
 
-    episodes, size = play(50_000, seed=0), np.linalg.norm(EXACT_GRADIENT)
-    critics = {"exact critic": EXACT.values, "critic at half the true values": EXACT.values / 2}
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    noise_axes, bias_axes = figure.subplots(1, 2, sharey=True)
-    for offset, (label, critic) in zip((-0.2, 0.2), critics.items(), strict=True):
-        gradients = estimates(episodes, critic)
-        variances = [each.var(0).sum() for each in gradients.values()]
-        biases = [np.linalg.norm(g.mean(0) - EXACT_GRADIENT) / size for g in gradients.values()]
-        rows = np.arange(len(gradients))
-        noise_axes.bar_label(noise_axes.barh(rows + offset, variances, 0.4), fmt="{:,.0f}")
-        bias_axes.bar_label(bias_axes.barh(rows + offset, biases, 0.4, label=label), fmt="{:.0%}")
-        for name, variance, bias in zip(gradients, variances, biases, strict=True):
-            print(f"{label}, {name}: variance {variance:,.0f}, mean off by {bias:.1%}")
-    noise_axes.set_yticks(rows, list(gradients))
-    noise_axes.invert_yaxis()
-    noise_axes.set(title="Variance of one episode's estimate", xticks=[], xmargin=0.16)
-    bias_axes.set(title="Error of the mean of 50,000 episodes", xticks=[], xmargin=0.12)
-    bias_axes.legend()
-    figure.savefig(path, dpi=90)
+    results = measure()
+    for label, result in results.items():
+        for name, (variance, error) in result.items():
+            print(f"{label}, {name}: variance {variance:,.0f}, mean off by {error:.1%}")
+    draw(figure := Figure(layout="constrained"), results)
+    figure.savefig(path)
     print(f"Wrote {path}")
 
 

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Discrete
 import pyacrl
 
 CELLS, CELL = 10, 4  # the board's side, and a cell's in pixels
+STEPS = 30_000
 
 
 class Catch(gymnasium.Env):
@@ -36,27 +37,31 @@ class Catch(gymnasium.Env):
         return board.repeat(CELL, 0).repeat(CELL, 1)
 
 
+def scores(seed: int, steps: int = STEPS) -> tuple[float, float]:
+    """The greedy policy's mean return before training, and after it."""
+    agent = pyacrl.PPO(
+        Catch,
+        hidden=(),
+        total_steps=steps,
+        num_envs=16,
+        n_steps=32,
+        batch_size=128,
+        n_epochs=4,
+        learning_rate=1e-3,
+        ent_coef=0.01,
+        seed=seed,
+    )
+    return agent.evaluate(episodes=200).mean, agent.learn().evaluate(episodes=200).mean
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--steps", type=int, default=30_000)
+    parser.add_argument("--steps", type=int, default=STEPS)
     arguments = parser.parse_args()
 
     for seed in arguments.seeds:
-        agent = pyacrl.PPO(
-            Catch,
-            hidden=(),
-            total_steps=arguments.steps,
-            num_envs=16,
-            n_steps=32,
-            batch_size=128,
-            n_epochs=4,
-            learning_rate=1e-3,
-            ent_coef=0.01,
-            seed=seed,
-        )
-        before = agent.evaluate(episodes=200).mean
-        after = agent.learn().evaluate(episodes=200).mean
+        before, after = scores(seed, arguments.steps)
         print(f"seed {seed}: {before:.2f} before, {after:.2f} after", flush=True)
 
 

@@ -94,14 +94,10 @@ def update(policy: Policy, optimizer: torch.optim.Optimizer, rollout: Rollout) -
         optimizer.step()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--iterations", type=int, default=30, help="each of 32 replies")
-    parser.add_argument("--kl-coef", type=float, default=0.05)
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    random.seed(arguments.seed)
-    torch.manual_seed(arguments.seed)
+def tune(iterations: int = 30, kl_coef: float = 0.05, seed: int = 0) -> dict[str, Any]:
+    """Prints its progress, and returns how the model does before and after."""
+    random.seed(seed)
+    torch.manual_seed(seed)
 
     tokenizer = AutoTokenizer.from_pretrained(POLICY, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
@@ -121,21 +117,30 @@ def main() -> None:
     def play(subjects: tuple[str, ...], count: int) -> tuple[Rollout, Tensor, Tensor]:
         texts = [form.format(subject) for form in FORMS for subject in subjects]
         prompts = tokenizer(random.choices(texts, k=count), padding=True, return_tensors="pt")
-        return collect(policy, reference, prompts, judge, arguments.kl_coef)
+        return collect(policy, reference, prompts, judge, kl_coef)
 
-    def report(when: str, count: int = 256) -> None:
+    def report(when: str, count: int = 256) -> dict[str, Any]:
         rollout, *measured = play(HELD_OUT_SUBJECTS, count)
-        reward, kl = (f"{x.mean():.3f} +/- {x.std() / count**0.5:.3f}" for x in measured)
-        print(f"{when}: reward {reward}, KL {kl} nats a reply")
-        for text in tokenizer.batch_decode(rollout.tokens[:4], skip_special_tokens=True):
-            print(f"  {text!r}")
+        reward, kl = ((x.mean().item(), x.std().item() / count**0.5) for x in measured)
+        samples = tokenizer.batch_decode(rollout.tokens[:4], skip_special_tokens=True)
+        said = "{}: reward {:.3f} +/- {:.3f}, KL {:.3f} +/- {:.3f} nats a reply"
+        print(said.format(when, *reward, *kl), *map(repr, samples), sep="\n  ")
+        return {"reward": reward, "kl": kl, "sample": samples[0]}
 
-    report("before")
-    for iteration in range(1, arguments.iterations + 1):
+    before = report("before")
+    for iteration in range(1, iterations + 1):
         rollout, scores, kl = play(TRAINING_SUBJECTS, 32)
         update(policy, optimizer, rollout)
         print(f"{iteration:3}  reward {scores.mean():.3f}  KL {kl.mean():.2f}", flush=True)
-    report("after")
+    return {"before": before, "after": report("after")}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
+    parser.add_argument("--iterations", type=int, help="each of 32 replies (default: 30)")
+    parser.add_argument("--kl-coef", type=float, help="(default: 0.05)")
+    parser.add_argument("--seed", type=int, help="(default: 0)")
+    tune(**vars(parser.parse_args()))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import pyacrl
 TRAINERS = (pyacrl.A2C, pyacrl.PPO, pyacrl.TRPO)
 LEARNING_RATES = (0.003, 0.03, 0.1, 0.3)
 SEEDS = range(5)
+STEPS = 200_000
 SETTINGS: dict[str, Any] = {
     "num_envs": 16,
     "n_steps": 128,
@@ -37,21 +38,36 @@ def learning_curve(trainer: Any, learning_rate: float, seed: int, steps: int) ->
     return np.array(curve)
 
 
+def measure() -> dict[str, list[np.ndarray]]:
+    """Each panel's curves: a row of steps, and one of returns."""
+    return {
+        f"{trainer.__name__}, learning rate {rate}": [
+            learning_curve(trainer, rate, seed, STEPS).T for seed in SEEDS
+        ]
+        for rate in LEARNING_RATES
+        for trainer in TRAINERS
+    }
+
+
+def draw(figure: Any, panels: dict[str, list[Any]]) -> None:
+    figure.set_size_inches(9, 7)
+    grid = figure.subplots(len(LEARNING_RATES), len(TRAINERS), sharex=True, sharey=True)
+    for axes, (title, curves) in zip(grid.flat, panels.items(), strict=True):
+        for steps, returns in curves:
+            axes.plot(np.divide(steps, 1000), returns, linewidth=1)
+        axes.set_title(title, fontsize=10)
+    figure.supxlabel("thousands of steps")
+    figure.supylabel("training return")
+
+
 def main(path: str = "step_size.png") -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 7), layout="constrained")
-    grid = figure.subplots(len(LEARNING_RATES), len(TRAINERS), sharex=True, sharey=True)
-    for row, rate in zip(grid, LEARNING_RATES, strict=True):
-        for axes, trainer in zip(row, TRAINERS, strict=True):
-            curves = [learning_curve(trainer, rate, seed, 200_000) for seed in SEEDS]
-            for curve in curves:
-                axes.plot(curve[:, 0] / 1000, curve[:, 1], linewidth=1)
-            axes.set_title(f"{trainer.__name__}, learning rate {rate}", fontsize=10)
-            print(f"{axes.get_title()}: ends at", *(f"{curve[-1, 1]:.0f}" for curve in curves))
-    figure.supxlabel("thousands of steps")
-    figure.supylabel("training return")
-    figure.savefig(path, dpi=90)
+    panels = measure()
+    for title, curves in panels.items():
+        print(f"{title}: ends at", *(f"{returns[-1]:.0f}" for _, returns in curves))
+    draw(figure := Figure(layout="constrained"), panels)
+    figure.savefig(path)
     print(f"Wrote {path}")
 
 

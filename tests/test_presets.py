@@ -1,7 +1,5 @@
-"""The presets, the benchmark that scores them, and the two examples that compare trainers."""
+"""The presets, and the two examples that compare trainers."""
 
-import importlib.util
-import json
 import runpy
 from pathlib import Path
 
@@ -48,69 +46,6 @@ def test_a_preset_learns_on_half_its_budget(name, env_id):
     ).learn()
     assert agent.engine == "fused"
     assert agent.evaluate(200, max_steps=1000).mean > FLOORS[env_id]
-
-
-@pytest.fixture
-def scores():
-    pytest.importorskip("matplotlib")
-    spec = importlib.util.spec_from_file_location("scores", ROOT / "benchmarks" / "scores.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
-
-
-def test_the_benchmark_covers_every_preset_that_gymnasium_has_an_env_for(scores):
-    judged = [cell for suite in scores.SUITES for cell in scores.parse([suite]).presets]
-    assert set(PRESETS) - set(judged) == {("ppo", "DeathOvers-v0"), ("ppo", "ALE/*")}
-
-
-def test_the_benchmark_reports_what_a_user_would_get(scores, tmp_path):
-    arguments = ["tabular", "--envs", "FrozenLake-v1", "--seeds", "3", "--out", str(tmp_path)]
-    assert scores.main(arguments) == 0
-    expected = pyacrl.PPO.from_preset("FrozenLake-v1", seed=3, device="cpu", threads=1).learn()
-    path = tmp_path / "ppo-FrozenLake-v1-3.json"
-    run = json.loads(path.read_text())
-    assert run["score"] == expected.evaluate(1000).mean
-    assert run["curve"][-1] == [expected.num_timesteps, expected.metrics.episode_return]
-    assert (tmp_path / "tabular.png").read_bytes().startswith(b"\x89PNG")
-
-    path.write_text(json.dumps(run | {"score": 0.25}))
-    assert scores.main([*arguments, "--resume"]) == 1
-    assert "| PPO | 0.25 | 0.7 (missed) |" in (tmp_path / "tabular.md").read_text()
-    path.write_text(json.dumps(run | {"score": 0.25, "settings": {"total_steps": 1}}))
-    assert scores.main([*arguments, "--resume"]) == 0
-
-
-@pytest.mark.parametrize(
-    ("suite", "env_id", "greedy", "training", "is_missed"),
-    [
-        ("box2d", "LunarLander-v3", (0, 200, 200), (0, 0, 0), False),
-        ("box2d", "LunarLander-v3", (199, 199, 999), (999, 999, 999), True),
-        ("mujoco", "Hopper-v5", (3000, 3000, 3000), (2000, 2000, 3200), False),
-        ("mujoco", "Hopper-v5", (3000, 3000, 3000), (1000, 3000, 3000), True),
-    ],
-)
-def test_the_median_score_is_judged_and_on_mujoco_the_mean_training_return_too(
-    scores, suite, env_id, greedy, training, is_missed
-):
-    runs = [
-        scores.Run("ppo", env_id, 0, {}, score, 1.0, [(1, 0.0), (2, last)])
-        for score, last in zip(greedy, training, strict=True)
-    ]
-    assert scores.is_missed(runs, scores.SUITES[suite]) == is_missed
-
-
-@pytest.mark.parametrize(
-    ("arguments", "said"),
-    [
-        ("--envs Hopper-v5", "no env Hopper-v5"),
-        ("mujoco --algos npg", "no preset"),
-        ("--seeds -1", "negative"),
-    ],
-)
-def test_the_benchmark_refuses_bad_arguments(scores, capsys, arguments, said):
-    with pytest.raises(SystemExit):
-        scores.main(arguments.split())
-    assert said in capsys.readouterr().err
 
 
 def test_the_variance_example_is_unbiased_and_its_noise_falls_in_order():

@@ -1,12 +1,15 @@
-"""The timers behind the cells of the GPU table. On the CPU they serve only to test the logic."""
+"""The timers of the card suites. On the CPU they serve only to test the logic."""
 
 import math
+import os
 from typing import Any
 
+import gymnasium
 import torch
 
 import pyacrl
 from benchmarks.contenders import inputs, with_pyacrl
+from benchmarks.suites import seeds
 from benchmarks.timing import Job, Timer, repeat, wall_clock
 from benchmarks.workloads import GAE_LAMBDA, GAMMA, Workload
 
@@ -83,7 +86,25 @@ def gae(n_steps: int, num_envs: int, device: str) -> Timer:
     return timer
 
 
-def ppo(workload: Workload, device: str, engine: str, precision: str, **others: Any) -> Timer:
-    job = with_pyacrl.ppo(workload, device=device, engine=engine, precision=precision, **others)
+def ppo(workload: Workload, device: str, **settings: Any) -> Timer:
+    job = with_pyacrl.ppo(workload, device=device, **settings)
     job(WARM_UP_ROLLOUTS)
     return wall_clock(job)
+
+
+def jax_ppo(workload: Workload, device: str, precision: str) -> Timer:
+    seeds.require("jax", "optax")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # torch shares the card
+    os.environ["JAX_PLATFORMS"] = device  # an error is better than a silent turn to the CPU
+    from benchmarks import jax_ppo, jax_recurrent_ppo
+
+    peer: Any = jax_recurrent_ppo if workload.recurrent else jax_ppo
+    shape = {"num_envs": workload.num_envs, "hidden": workload.hidden, "precision": precision}
+    return wall_clock(peer.PPO(peer.Config(**shape, **workload.settings, **workload.memory)).train)
+
+
+def atari_envs(workload: Workload) -> Timer:
+    """Random actions and no learning, which is the most that any trainer could reach."""
+    envs = gymnasium.make_vec(f"ale_py:{workload.env_id}", workload.num_envs)
+    job = inputs.random_stepping(envs)
+    return wall_clock(lambda rollouts: job(rollouts * workload.n_steps))
