@@ -48,9 +48,8 @@ def build(library, algorithm, env, **settings):
     settings = {"seed": 3, "device": "cpu"} | SMALL[algorithm] | copy.deepcopy(settings)
     is_dict = isinstance(getattr(getattr(env, "observation_space", None), "spaces", None), dict)
     library = sb3_contrib if (library, algorithm) == (sb3, "MaskablePPO") else library
-    model = getattr(library, algorithm)(
-        "MultiInputPolicy" if is_dict else "MlpPolicy", env, **settings
-    )
+    policy = settings.pop("policy", "MultiInputPolicy" if is_dict else "MlpPolicy")
+    model = getattr(library, algorithm)(policy, env, **settings)
     return model, Tape(model)
 
 

@@ -26,9 +26,7 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
-from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
 import pyacrl.sb3
@@ -158,81 +156,20 @@ def test_training_goes_on_across_calls_and_changes():
     assert ours.fallbacks == {}
 
 
-class Extractor(FlattenExtractor):
-    def forward(self, observations):
-        return 2 * observations
-
-
 class Buffer(RolloutBuffer):
     pass
 
 
-class Doubting(ActorCriticPolicy):
-    def predict_values(self, obs):
-        return 0.5 * super().predict_values(obs)
-
-
-def hook(model):
-    model.policy.action_net.register_forward_hook(lambda module, inputs, output: 2 * output)
-
-
-def replace_method(model):
-    model.policy.predict_values = lambda observations: torch.zeros(len(observations), 1)
-
-
-def add_parameter(model):
-    model.policy.extra = nn.Parameter(torch.zeros(1))
-
-
-@pytest.mark.parametrize(
-    ("settings", "change", "reason"),
-    [
-        ({"use_sde": True}, None, "gSDE"),
-        ({"policy_kwargs": {"features_extractor_class": Extractor}}, None, "Extractor"),
-        ({"policy_kwargs": {"activation_fn": nn.Softplus}}, None, "Softplus"),
-        ({"rollout_buffer_class": Buffer}, None, "Buffer"),
-        ({}, hook, "hook"),
-        ({}, replace_method, "replaced method"),
-        ({}, add_parameter, "parameters of its own"),
-    ],
-)
-def test_what_the_engine_cannot_do_is_sb3s_own_run(settings, change, reason, caplog):
+def test_a_buffer_of_ones_own_is_sb3s_own_run(caplog):
     tapes = []
     for library in (pyacrl.sb3, sb3):
-        model, tape = build(library, "PPO", short()(), **settings)
-        if change:
-            change(model)
+        model, tape = build(library, "PPO", short()(), rollout_buffer_class=Buffer)
         model.learn(96)
         tapes.append(tape)
     assert_same_runs(*tapes)
-    assert reason in tapes[0].model.fallbacks["rollout"]
-    assert sum(reason in message for message in caplog.messages) == 1
-
-
-@pytest.mark.parametrize(
-    ("policy", "make_env"),
-    [
-        (
-            "MultiInputPolicy",
-            observing(
-                spaces.Dict(x=spaces.Box(0, 255, (1, 36, 36), np.uint8)),
-                lambda x: {"x": np.full((1, 36, 36), x[0] + 9, np.uint8)},
-            ),
-        ),
-        (
-            "MlpPolicy",
-            observing(spaces.Box(0, 255, (1, 3, 3), np.uint8), lambda x: np.uint8([[x + 9] * 3])),
-        ),
-        (Doubting, short()),
-    ],
-)
-def test_other_spaces_and_policies_are_sb3s_own_run(policy, make_env):
-    ours, stock = (
-        library.A2C(policy, make_env(), seed=0, device="cpu").learn(20)
-        for library in (pyacrl.sb3, sb3)
-    )
-    assert ours.fallbacks.keys() == {"rollout", "update"}
-    assert_same_weights(ours, stock)
+    assert tapes[0].model.engines == {"rollout": "sb3", "update": "sb3"}
+    assert "Buffer" in tapes[0].model.fallbacks["rollout"]
+    assert sum("Buffer" in message for message in caplog.messages) == 1
 
 
 @pytest.mark.parametrize(
@@ -253,7 +190,7 @@ def test_rollouts_stay_fused_when_only_the_update_cannot_be(options, change, rea
         model.learn(48)
 
     ours, _ = run_both("PPO", short(), drive, policy_kwargs=options)
-    assert list(ours.fallbacks) == ["update"]
+    assert ours.engines == {"rollout": "fused", "update": "torch"}
     assert reason in ours.fallbacks["update"]
 
 

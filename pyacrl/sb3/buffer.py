@@ -3,6 +3,7 @@
 import abc
 import copyreg
 import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -80,15 +81,17 @@ def store(
     buffer.full = buffer.pos == buffer.buffer_size
 
 
+def each_array(function: Callable[[Any], Any], observations: Any) -> Any:
+    if isinstance(observations, dict):
+        return {key: function(each) for key, each in observations.items()}
+    return function(observations)
+
+
 def put_observations(buffer: Any, steps: int | slice, observations: Any) -> None:
     is_dict = isinstance(held := buffer.observations, dict)
     for key, target in held.items() if is_dict else [(None, held)]:
         given = observations[key] if is_dict else observations
         target[steps] = np.asarray(given).reshape(target[steps].shape)
-
-
-def sampled(buffer: buffers.RolloutBuffer) -> tuple[str, ...]:
-    return (*SAMPLED, "action_masks") if hasattr(buffer, "action_masks") else SAMPLED
 
 
 def fill_advantages(buffer: buffers.RolloutBuffer, last_values: Array, dones: Array) -> None:
@@ -105,10 +108,6 @@ def fill_advantages(buffer: buffers.RolloutBuffer, last_values: Array, dones: Ar
 def flatten(buffer: buffers.RolloutBuffer) -> None:
     """Lays the samples out env by env, as the first `get` of a rollout does."""
     if not buffer.generator_ready:
-        for name in sampled(buffer):
-            is_dict = isinstance(held := getattr(buffer, name), dict)
-            owner = held if is_dict else vars(buffer)
-            owner |= {
-                key: buffer.swap_and_flatten(owner[key]) for key in (held if is_dict else [name])
-            }
+        for name in vars(buffer).keys() & {*SAMPLED, "action_masks"}:
+            setattr(buffer, name, each_array(buffer.swap_and_flatten, getattr(buffer, name)))
         buffer.generator_ready = True

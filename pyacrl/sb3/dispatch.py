@@ -7,9 +7,10 @@ import torch
 from stable_baselines3.common import vec_env
 
 from pyacrl import machine
-from pyacrl.networks.watch import ModuleWatch
-from pyacrl.sb3.learner import Learner, learner_marks
-from pyacrl.sb3.network import PolicyNetwork, require_plain_buffer
+from pyacrl.sb3.learner import PolicyLearner
+from pyacrl.sb3.network import PolicyNetwork
+from pyacrl.sb3.policies import require_plain_buffer, require_plain_weights
+from pyacrl.sb3.prediction import Predictor
 from pyacrl.sb3.stand_in import StandIn
 from pyacrl.sb3.stock import is_stock
 from pyacrl.sb3.vec_env import VecEnv
@@ -26,50 +27,40 @@ class Dispatcher:
 
     def __init__(self) -> None:
         self.fallbacks: dict[str, str] = {}
+        self.engines: dict[str, str] = {}
+        self.predictor = Predictor()
         self.stand_in: StandIn | None = None
         self.spans_rollouts = False  # the stand-in keeps the envs' state from one to the next
-        self._said: set[str] = set()
-        self._network: PolicyNetwork | str = ""  # or why there is none
-        self._learner: Learner | str = ""
+        self._said: set[tuple[str, str]] = set()
+        self._learner: PolicyLearner | None = None
         self._layout: tuple[Any, ...] = ()
-        self._watch: ModuleWatch | None = None
-        self._marks: tuple[Any, ...] = ()
-        self._learner_marks: list[Any] = []
 
-    def network(self, model: Any, buffer: Any) -> PolicyNetwork | None:
-        """The native network, ready to act, or None."""
-        network = self._bound_network(model, buffer)
-        self.note(model, "rollout", network)
-        if isinstance(network, str):
+    def bind(self, model: Any, buffer: Any) -> PolicyLearner:
+        """For the model as it is now. Raises Unfusable if only SB3's own code can run that."""
+        require_plain_buffer(buffer)
+        sizes = buffer.buffer_size, buffer.n_envs, thread_count(), is_stock(model.env, [VecEnv])
+        layout = model.policy, type(buffer), sizes
+        if self._learner is None or layout != self._layout or self._learner.network.has_changed():
+            self._learner, self._layout = None, layout
+            require_plain_weights(model.policy)
+            try:
+                self._learner = PolicyLearner(PolicyNetwork(model, *sizes))
+            except (TypeError, ValueError) as error:
+                raise Unfusable(str(error)) from None
+        return self._learner
+
+    def learner(self, model: Any, buffer: Any, part: str) -> PolicyLearner | None:
+        """`bind`, noting how it will run that part."""
+        try:
+            learner = self.bind(model, buffer)
+        except Unfusable as obstacle:
+            self.note(model, part, str(obstacle), "sb3")
             return None
-        network.refresh()
-        return network
-
-    def obstacle(self, model: Any) -> str | None:
-        """Why the model's rollouts cannot be native, if they cannot."""
-        network = self._bound_network(model, model.rollout_buffer)
-        return network if isinstance(network, str) else None
-
-    def is_current(self, model: Any) -> bool:
-        """The policy is as it was when last bound, but for the values of its weights."""
-        return bool(
-            self._marks == _marks(model.policy) and self._watch and not self._watch.has_changed()
-        )
-
-    def learner(self, model: Any) -> Learner | None:
-        learner: Learner | str
-        if isinstance(network := self._bound_network(model, model.rollout_buffer), str):
-            learner = network
+        if part == "update":
+            self.note(model, part, learner.take_optimizer())
         else:
-            if learner_marks(model.policy) != self._learner_marks:
-                try:
-                    self._learner = Learner(network)
-                except Unfusable as obstacle:
-                    self._learner = str(obstacle)
-                self._learner_marks = learner_marks(model.policy)
-            learner = self._learner
-        self.note(model, "update", learner)
-        return None if isinstance(learner, str) else learner
+            self.note(model, part, None if learner.network.core else learner.unfused_because)
+        return learner
 
     def native_envs(self, model: Any, env: Any) -> tuple[VecEnv | None, Any]:
         """The native batch that can take the next steps of `env`, and the wrapper just around it.
@@ -101,43 +92,25 @@ class Dispatcher:
         if self.stand_in is not None:
             self.stand_in.return_state()
 
-    def note(self, model: Any, part: str, choice: object) -> None:
-        """Records how a part runs: a string is the reason why it is not native."""
-        if not isinstance(choice, str):
+    def note(self, model: Any, part: str, reason: str | None, engine: str = "torch") -> None:
+        """Records that a part runs natively, or else why not and on which engine."""
+        if part != "env":
+            self.engines[part] = "fused" if reason is None else engine
+        if reason is None:
             self.fallbacks.pop(part, None)
             return
-        self.fallbacks[part] = choice
-        if choice in self._said:
+        self.fallbacks[part] = reason
+        if (engine, reason) in self._said:
             return
-        self._said.add(choice)
-        if part == "env":  # an env of the user's own is nothing to warn of
-            message = f"pyacrl: the env is stepped in Python: {choice}"
-            logger.info(message)
+        self._said.add((engine, reason))
+        if engine == "sb3":
+            work = "collects and trains" if part == "rollout" else "trains"
+            logger.warning(f"pyacrl: Stable-Baselines3's own code {work}: {reason}")
+        else:  # an env or a network of the user's own is nothing to warn of
+            how = "the env is stepped in Python" if part == "env" else "torch runs the network"
+            logger.info(message := f"pyacrl: {how}: {reason}")
             if model.verbose >= 1:
                 print(message)
-        else:
-            work = "collects and trains" if part == "rollout" else "trains"
-            logger.warning(f"pyacrl: Stable-Baselines3's own code {work}: {choice}")
-
-    def _bound_network(self, model: Any, buffer: Any) -> PolicyNetwork | str:
-        try:
-            require_plain_buffer(buffer)
-        except Unfusable as obstacle:
-            return str(obstacle)
-        settings = thread_count(), is_stock(model.env, [VecEnv])
-        layout = buffer.buffer_size, buffer.n_envs, type(buffer), *settings
-        if layout != self._layout or not self.is_current(model):
-            self._layout, self._learner_marks = layout, []
-            self._watch, self._marks = ModuleWatch(model.policy), _marks(model.policy)
-            try:
-                self._network = PolicyNetwork(model, buffer, *settings)
-            except Unfusable as obstacle:
-                self._network = str(obstacle)
-        return self._network
-
-
-def _marks(policy: Any) -> tuple[Any, ...]:
-    return policy, vars(policy).get("action_dist"), torch.is_autocast_enabled("cpu")
 
 
 def thread_count() -> int:

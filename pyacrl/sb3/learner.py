@@ -1,138 +1,155 @@
-"""Takes fused steps in place on SB3's policy, its gradients and its torch optimiser's state."""
+"""Our learner, on SB3's rollout buffer and the minibatches that SB3 would draw from it."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.optim import optimizer as optimizer_internals
+from torch import Tensor
 
-from pyacrl.networks import fused
-from pyacrl.sb3.network import PolicyNetwork
-from pyacrl.training import fusion
-from pyacrl.training.fusion import Unfusable
+from pyacrl import native
+from pyacrl.algorithms.a2c import A2C
+from pyacrl.algorithms.ppo import PPO
+from pyacrl.arrays import Array
+from pyacrl.rollout.batch import Batch
+from pyacrl.sb3.buffer import SAMPLED, each_array, flatten
+from pyacrl.sb3.network import CONFIG, PolicyNetwork, allow_something
+from pyacrl.sb3.optimizer import PolicyOptimizer
+from pyacrl.training.fusion import FusedUpdate
+from pyacrl.training.learner import Learner, no_preparation
+from pyacrl.training.optimizer import Loss
+from pyacrl.training.ranks import Ranks
 
-# The state that is the first and the second moment, and the options that must be off.
-_MOMENTS: dict[type, tuple[str | None, str]] = {
-    **dict.fromkeys((torch.optim.Adam, torch.optim.AdamW), ("exp_avg", "exp_avg_sq")),
-    torch.optim.RMSprop: (None, "square_avg"),
-}
-_OPTIONS = ("amsgrad", "momentum", "centered", "maximize", "differentiable")
+
+class Terms(NamedTuple):
+    """Means over some minibatches."""
+
+    policy_loss: float
+    value_loss: float
+    entropy: float
+    approx_kl: float
+    clip_fraction: float
 
 
-class Learner:
+class Outcome(NamedTuple):
+    overall: Terms
+    last_epoch: Terms
+    last_minibatch: Terms
+    epochs: int  # begun
+    was_stopped: bool
+
+
+class PolicyLearner(Learner):
+    """It is its own algorithm: our PPO's or A2C's loss, with the model's settings as `config`."""
+
+    optimizer_class = PolicyOptimizer
+    optimizer: PolicyOptimizer
+    network: PolicyNetwork
+    is_capturable, descends_actor, before_descent = False, True, no_preparation
+
     def __init__(self, network: PolicyNetwork) -> None:
-        policy, self._network, self.storage = network.policy, network, network.storage
-        self._optimizer = optimizer = policy.optimizer
-        parameters = list(policy.parameters())
-        fused.require_plain_gradients(policy)
-        _require_plain_optimizer(optimizer, parameters)
+        self.config, self.is_fused = FusedUpdate(1), False
+        parts = CONFIG, network, network.storage, False, Ranks()
+        super().__init__(cast(Any, self), *parts, say=lambda *_: None)
 
-        held = [network.pairs.get(parameter, parameter) for parameter in parameters]
-        sizes = [each.numel() for each in held]
-        self._gradient = torch.zeros(sum(sizes), dtype=torch.float32)
-        first, second = _MOMENTS[type(optimizer)]
-        self._is_adam, self._gradients, views = first is not None, {}, {}
-        self._twins: list[tuple[Tensor, Tensor]] = []  # torch's arrays, and their places in pairs
-        self._zeros: list[Any] = []  # the gradients of the first logits of pairs
-        for parameter, own, part in zip(parameters, held, self._gradient.split(sizes), strict=True):
-            if not (state := optimizer.state[parameter]):  # torch makes it at the first step
-                state["step"] = torch.zeros((), dtype=torch.float32)
-                state |= {name: torch.zeros_like(parameter) for name in (first, second) if name}
-            self._gradients[parameter] = gradient = part.view(own.shape)
-            moments = {name: state[name] for name in (first, second) if name}
-            if own is not parameter:
-                moments = {name: torch.zeros_like(own) for name in moments}
-                self._twins += [(state[name], each[1::2]) for name, each in moments.items()]
-                self._twins.append((parameter.data, own.data[1::2]))
-                self._zeros.append(gradient[::2].numpy())
-                self._gradients[parameter] = gradient[1::2]
-            views[parameter] = gradient, moments[first or second], moments[second]
-        self._counts = [optimizer.state[parameter]["step"].numpy() for parameter in parameters]
-        self._steps, self._schedule = np.zeros(1), np.zeros(2)
-        self._fused = network.fuse(views)
-        self._core = fusion.bind_learner(self._fused, self.storage)
+    def take_optimizer(self) -> str | None:
+        """Call before `train`. Returns why that will not be fused, if it will not."""
+        reason = self.optimizer.take(self.network.policy.optimizer)
+        self.is_fused = not (self.unfused_because or reason)
+        return self.unfused_because or reason
 
-    def begin(self, update: fusion.FusedUpdate, max_grad_norm: float, clip_range: float) -> None:
-        """Takes the optimiser's settings as they are now."""
-        group, backend = self._optimizer.param_groups[0], self.storage.place.backend
-        self._steps[0] = self._counts[0]
-        self._schedule[:] = float(group["lr"]), clip_range
-        beta1, beta2 = group["betas"] if self._is_adam else (0.0, group["alpha"])
-        for own, twin in self._twins:
-            twin.copy_(own)
-        self._fused.refresh()
-        optimizer = backend.OptimizerSettings(
-            adam=self._is_adam,
-            beta1=float(beta1),
-            beta2=float(beta2),
-            eps=float(group["eps"]),
-            max_grad_norm=float(max_grad_norm),
-            steps=self._steps,
-            schedule=self._schedule,
-            weight_decay=float(group["weight_decay"]),
-            decoupled=group.get(
-                "decoupled_weight_decay", isinstance(self._optimizer, torch.optim.AdamW)
-            ),
+    def train(
+        self, source: Any, settings: FusedUpdate, max_grad_norm: float, clip_range: float
+    ) -> Outcome:
+        self.config = settings
+        self._load(source)
+        if not self.is_fused:
+            if settings.clip_range_vf == math.inf:
+                self.config = settings._replace(clip_range_vf=cast(Any, None))
+            with self.optimizer.by_torch(max_grad_norm, clip_range, settings.ent_coef):
+                return self.update(source)
+        with self.optimizer.fused(max_grad_norm, clip_range):
+            self._settings = self._fused_settings()
+            self.network.prepare()
+            try:
+                return self.update(source)
+            finally:
+                for own, twin in self.network.twins:
+                    own.copy_(twin)
+
+    def update(self, source: Any) -> Outcome:
+        buffer, size, fields = self.buffer, self.config.batch_size, list(native.cpu().REPORT)
+        report, stopped, epochs = buffer.report, fields.index("stopped"), 0
+        before_epoch = before_minibatch = report.copy()
+        while epochs < self.config.epochs and not report[stopped]:
+            epochs += 1
+            order, before_epoch = np.random.permutation(buffer.values.size), report.copy()
+            for begin in range(0, len(order), size):
+                before_minibatch = report.copy()
+                self._step(source, order[begin : begin + size])
+                if report[stopped] or report[0] < math.inf:
+                    break
+            buffer.check()
+
+        def since(before: Any) -> Terms:
+            sums = dict(zip(fields, (report - before).tolist(), strict=True))
+            return Terms(*(sums[name] / sums["minibatches"] for name in Terms._fields))
+
+        before_epoch[0] = before_minibatch[0] = 0  # "no fault" is an infinity
+        return Outcome(
+            since(0), since(before_epoch), since(before_minibatch), epochs, bool(report[stopped])
         )
-        # Given as one whole epoch, a minibatch is taken as it is.
-        self._settings = optimizer, backend.UpdateSettings(**update._replace(epochs=1)._asdict())
 
-    def step(self, rows: np.ndarray[Any, Any]) -> None:
-        core, settings = self._core, self._settings
-        if not self._zeros:
-            return core.update(*settings, rows)  # type: ignore[no-any-return]
+    def fused_update(self) -> FusedUpdate:
+        return self.config._replace(epochs=1)  # given as a whole epoch, rows keep their order
+
+    def forward(self, batch: Batch) -> tuple[Any, Tensor]:
+        return self.network.evaluate(batch)
+
+    def loss(self, batch: Batch) -> Loss:
+        kind: Any = PPO if self.config.use_ratio else A2C
+        return cast(Loss, kind.loss(self, batch))
+
+    def run_loss(self, batch: Batch) -> Loss:
+        return self.loss(batch)
+
+    def _step(self, source: Any, rows: Array) -> None:
+        if not self.is_fused:
+            batch = self.buffer.gather(rows, -1, 0, len(rows), False).to("cpu")
+            batch = batch._replace(observations=each_array(lambda x: x[rows], source.observations))
+            if self.buffer.is_masked and self.network.own_methods:
+                batch = batch._replace(action_masks=torch.from_numpy(source.action_masks[rows]))
+            self.optimizer.step(self.run_loss(batch), self.config.kl_limit)
+            return
+        core, settings = self._core(), (self.optimizer.native_settings, self._settings)
+        if not self.network.held_still:
+            core.update(*settings, rows)
+            return
         sums, terms = np.zeros((1, 3)), np.zeros(5, np.float32)
         core.begin_epoch(*settings, rows, 0, sums)
         core.differentiate(*settings, 0, sums, terms)
-        for gradient in self._zeros:
+        for gradient in self.network.held_still:
             gradient[...] = 0
         core.descend(*settings, 0, sums, terms)
 
-    def end(self, max_grad_norm: float) -> None:
-        """Leaves what torch would: the step counts, and the last gradient after clipping."""
-        for count in self._counts:
-            count[...] = self._steps[0]
-        for own, twin in self._twins:
-            own.copy_(twin)
-        gradient = self._gradient.numpy()
-        gradient *= min(max_grad_norm / (math.sqrt(np.square(gradient).sum()) + 1e-6), 1.0)
-        for parameter, view in self._gradients.items():
-            parameter.grad = view
-
-
-def learner_marks(policy: Any) -> list[Any]:
-    """Changes whenever the optimiser is no longer the one that a Learner was bound to."""
-    optimizer = policy.optimizer
-    marks = [optimizer, _has_hooks(optimizer)]
-    for group in optimizer.param_groups:
-        marks += (*map(group.get, _OPTIONS), *map(id, group["params"]))
-    for state in optimizer.state.values():
-        marks += (value.data_ptr() for value in state.values() if isinstance(value, Tensor))
-    return marks
-
-
-def _has_hooks(optimizer: Any) -> bool:
-    return bool(
-        "step" in vars(optimizer)
-        or optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or optimizer_internals._global_optimizer_pre_hooks
-        or optimizer_internals._global_optimizer_post_hooks
-    )
-
-
-def _require_plain_optimizer(optimizer: Any, parameters: list[nn.Parameter]) -> None:
-    if type(optimizer) not in _MOMENTS:
-        raise Unfusable(f"the optimiser is a {type(optimizer).__name__}")
-    if _has_hooks(optimizer):
-        raise Unfusable("the optimiser has a hook or a replaced step")
-    group, *others = optimizer.param_groups
-    if others or sorted(map(id, group["params"])) != sorted(map(id, parameters)):
-        raise Unfusable("the optimiser does not hold all the parameters in one group")
-    for option in _OPTIONS:
-        if group.get(option):
-            raise Unfusable(f"the optimiser uses {option}")
-    if len({float(optimizer.state.get(p, {}).get("step", 0)) for p in parameters}) > 1:
-        raise Unfusable("the parameters have taken different numbers of steps")
+    def _load(self, source: Any) -> None:
+        """SB3's buffer is the one that counts, since callbacks may have edited it."""
+        if not source.full:
+            raise RuntimeError("the rollout buffer is not full: collect a rollout before train()")
+        if not math.isfinite(source.advantages.sum(dtype=np.float64)):
+            bad = np.argwhere(~np.isfinite(source.rewards))
+            what = (
+                "the reward of env {1} at step {0}".format(*bad[0]) if len(bad) else "an advantage"
+            )
+            raise ValueError(f"{what} of the rollout is not finite")
+        flatten(source)
+        (buffer := self.buffer).discard()
+        count = buffer.values.size
+        for name in SAMPLED[not self.is_fused :] + ("action_masks",) * buffer.is_masked:
+            given, target = getattr(source, name), getattr(buffer, name)
+            if name == "observations" and buffer.observation_layout.parts:
+                given = self.network.stored(given, count)
+            target[:] = given.reshape(target.shape)
+        if buffer.is_masked:
+            taken = buffer.actions.reshape(count, -1)
+            allow_something(buffer.action_masks.reshape(count, -1), buffer.action_layout, taken)

@@ -18,6 +18,18 @@ class MaskablePPO(FusedPPO, sb3_contrib.MaskablePPO, Placed):
 
     _stock = sb3_contrib.MaskablePPO
 
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> Any:
+        return self._predict_fused(
+            observation, state, episode_start, deterministic, action_masks=action_masks
+        )
+
     def collect_rollouts(
         self,
         env: Any,

@@ -1,118 +1,176 @@
-"""Runs SB3's own policy on the fused engine, where that computes what the policy would."""
+"""SB3's policy as a Network: fused, or else through its layers, or else through its own methods."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common import buffers, distributions, policies, torch_layers
-from stable_baselines3.common.preprocessing import is_image_space
-from torch import nn
+from stable_baselines3.common.distributions import BernoulliDistribution
+from stable_baselines3.common.torch_layers import NatureCNN
+from torch import Tensor, nn
 
-from pyacrl.arrays import Array
+from pyacrl.arrays import BOOL, Array
+from pyacrl.config import PPOConfig
+from pyacrl.envs.compiled.views import observation_reader
 from pyacrl.networks import fused
 from pyacrl.networks.fused import Unfusable
+from pyacrl.networks.network import Network
+from pyacrl.networks.protocol import Outputs
+from pyacrl.rollout.batch import Batch
 from pyacrl.rollout.buffer import RolloutBuffer
-from pyacrl.sb3 import buffer
-from pyacrl.sb3.stock import contrib, require_stock, stock_base
-from pyacrl.spaces import Layout, action_layout, observation_layout, observation_parts
+from pyacrl.sb3.buffer import each_array
+from pyacrl.sb3.policies import require_flat_inputs, require_stock_methods
+from pyacrl.sb3.stock import inspect_class, obstacle
+from pyacrl.spaces import Layout, action_layout, observation_layout
 
-_DISTRIBUTIONS = (
-    *(distributions.CategoricalDistribution, distributions.MultiCategoricalDistribution),
-    *(distributions.BernoulliDistribution, distributions.DiagGaussianDistribution),
-)
-_MASKED = [f"Maskable{x}Distribution" for x in ("Categorical", "MultiCategorical", "Bernoulli")]
+CONFIG = PPOConfig()  # for the engine and its precision; all else is the model's to say
 
 
-def plain_policies() -> list[type]:
-    names = "MaskableActorCriticPolicy", "MaskableMultiInputActorCriticPolicy"
-    own = policies.ActorCriticPolicy, policies.MultiInputActorCriticPolicy
-    return [*own, *contrib("policies", *names)]
+class Evaluated(NamedTuple):
+    """What a policy's own `evaluate_actions` gave, as a loss asks for it."""
+
+    log_probs: Tensor
+    entropies: Tensor | None
+
+    def log_prob(self, _: Tensor) -> Tensor:
+        return self.log_probs
+
+    def entropy(self) -> Tensor:
+        return -self.log_probs if self.entropies is None else self.entropies
 
 
-def require_plain_buffer(rollout_buffer: Any) -> None:
-    kinds = buffers.RolloutBuffer, buffers.DictRolloutBuffer, buffer.RolloutBuffer
-    masked = contrib("buffers", "MaskableRolloutBuffer", "MaskableDictRolloutBuffer")
-    require_stock("the rollout buffer", rollout_buffer, *kinds, *masked)
+class PolicyNetwork(Network):
+    """It takes observations as SB3 holds them. Only the fused engine needs them in `storage`."""
 
+    policy: Any
 
-class PolicyNetwork:
-    """A plain policy's native network, with storage for a rollout of its buffer's size."""
-
-    def __init__(self, model: Any, rollout_buffer: Any, threads: int, is_exact: bool) -> None:
+    def __init__(self, model: Any, steps: int, envs: int, threads: int, is_exact: bool) -> None:
         """`is_exact` envs give their space's own dtypes. SB3 casts any other to float32."""
-        self.policy = policy = model.policy
-        _require_plain_policy(policy)
-        observed, acted = model.observation_space, model.action_space
-        try:
-            leaves = [*(part.space for part in observation_parts(observed)), acted]
-            if any(np.any(getattr(space, "start", 0)) for space in leaves):
-                raise Unfusable("a discrete space does not start at 0")
-            self.storage = RolloutBuffer(
-                *(rollout_buffer.buffer_size, rollout_buffer.n_envs),
-                *(observation_layout(observed if is_exact else _as_floats(observed)),),
-                action_layout(acted),
-                action_masks=hasattr(rollout_buffer, "action_masks"),
-                seed=0,
-                threads=threads,
-            )
-        except (TypeError, ValueError) as error:
-            raise Unfusable(str(error)) from None
-        # The kernels take two logits for a bit, so its one becomes the second of a 0 and itself.
-        self.pairs: dict[nn.Parameter, nn.Parameter] = {}
-        self._head = head = policy.action_net
-        if type(policy.action_dist) is distributions.BernoulliDistribution and (
-            type(head) is nn.Linear and head.bias is not None
-        ):
-            self._head = nn.Linear(1, 1, device="meta")  # which draws no random numbers
-            for name, own in head.named_parameters():
-                self.pairs[own] = nn.Parameter(own.new_zeros(2 * len(own), *own.shape[1:]))
-                setattr(self._head, name, self.pairs[own])
-        self.core = self.fuse(dict.fromkeys(policy.parameters(), ()))
-
-    def fuse(self, trained: dict[Any, Any]) -> Any:
-        """`trained` has any gradient and moments of each parameter."""
-        policy, encoding = self.policy, self.storage.normalizer.encoding
-        bodies = policy.mlp_extractor.policy_net, policy.mlp_extractor.value_net
-        if any(type(body) is not nn.Sequential for body in bodies):
-            raise Unfusable("its hidden layers are not in a Sequential")
-        actor, critic = nn.Sequential(*bodies[0], self._head), (*bodies[1], policy.value_net)
-        log_std = getattr(policy, "log_std", None)
-        parts = fused.Parts(nn.Sequential(), actor, nn.Sequential(*critic), log_std)
-        held = ((self.pairs.get(own, own), arrays) for own, arrays in trained.items())
-        slots = {parameter: fused.slot(parameter, *arrays) for parameter, arrays in held}
-        core, unused = fused.fuse(
-            parts, slots, encoding, self.storage.action_layout, encoding.threads
+        policy, observed = model.policy, model.observation_space
+        self.own_methods = obstacle(require_stock_methods, policy)  # why they are called
+        self._unfused = self.own_methods or obstacle(require_flat_inputs, model)
+        layout = Layout((1,), BOOL)
+        if not self._unfused:
+            layout = observation_layout(observed if is_exact else _as_floats(observed))
+            self.is_exact = layout == observation_layout(observed)  # native envs can write there
+            self.read = observation_reader(observed)
+        actions = action_layout(model.action_space)
+        is_masked = hasattr(model.rollout_buffer, "action_masks")
+        self.storage = RolloutBuffer(
+            steps, envs, layout, actions, action_masks=is_masked, seed=0, threads=threads
         )
+        encoding = self.storage.normalizer.encoding
+        super().__init__(policy, encoding, actions, torch.device("cpu"), CONFIG)
+        self._marks = self._measure()
+        self.has_bits = isinstance(self._marks[0], BernoulliDistribution)
+        self.twins: list[tuple[Tensor, Tensor]] = []  # arrays of a bit's logit, and their copies
+        self.held_still: list[Array] = []  # the gradients of the zero logits
+
+    def has_changed(self) -> bool:
+        return super().has_changed() or self._measure() != self._marks
+
+    def fuse(self, slots: fused.Slots, with_actor: bool = True) -> Any:
+        if self._unfused:
+            raise Unfusable(self._unfused)
+        policy, head, slots = self.policy, self.policy.action_net, dict(slots)
+        if self.has_bits and type(head) is nn.Linear and head.bias is not None:
+            head = self._pair(head, slots)
+        actor = nn.Sequential(*policy.mlp_extractor.policy_net, head)
+        critic = nn.Sequential(*policy.mlp_extractor.value_net, policy.value_net)
+        parts = fused.Parts(nn.Sequential(), actor, critic, getattr(policy, "log_std", None))
+        core, unused = fused.fuse(parts, slots, self.encoding, self.actions, self._threads)
         if unused:
             raise Unfusable("the policy has parameters of its own")
         return core
 
-    def refresh(self) -> None:
-        for own, pair in self.pairs.items():
-            pair.data[1::2] = own.data
-        self.core.refresh()
+    def prepare(self) -> None:
+        for own, twin in self.twins:
+            twin.copy_(own)
+        if self.core is not None:
+            self.core.refresh()
 
     def stored(self, observations: Any, count: int) -> Array:
-        return self.storage.observation_layout.stored(observations, (count,))
+        return self.encoding.layout.stored(observations, (count,))
 
-    def act(self, t: int, observations: Array, masks: Array | None) -> None:
-        """Fills row t of the storage from observations as it stores them."""
+    def choose(self, t: int, observations: Any, masks: Array | None) -> None:
+        """Fills row t of the storage. A fused network takes observations as they are stored."""
         storage = self.storage
-        storage.core.write(t, observations)
         if storage.is_masked:
-            storage.action_masks[t] = (
-                True if masks is None else masks.reshape(len(observations), -1)
-            )
-            allow_something(storage.action_masks[t], storage.action_layout)
-        storage.core.act(self.core, t)
+            row = storage.action_masks[t]
+            row[:] = True if masks is None else masks.reshape(row.shape)
+            allow_something(row, self.actions)
+        if self.core is not None:
+            storage.core.write(t, observations)
+            storage.core.act(self.core, t)
+        else:
+            with torch.no_grad():
+                self._sample(t, *self._through_layers(observations))
         storage.core.audit(t, False)  # no env is sent the answer to a NaN
         storage.check()
 
-    def values(self, observations: Any, count: int) -> Array:
-        values = np.empty((count, 1), np.float32)
-        self.core.forward(self.stored(observations, count), None, values, None)
-        return values
+    def evaluate(self, batch: Batch) -> tuple[Any, Tensor]:
+        """The distribution and the values, by autograd."""
+        if not self.own_methods:
+            outputs = self._through_layers(batch.observations)[0]
+            return outputs.distribution(self.actions, batch.action_masks), outputs.values
+        actions = batch.actions
+        if self.actions.shape or not self.actions.choices:
+            actions = actions.float().reshape(len(actions), -1)
+        masks = {} if batch.action_masks is None else {"action_masks": batch.action_masks}
+        observations = each_array(torch.as_tensor, batch.observations)
+        values, *terms = self.policy.evaluate_actions(observations, actions, **masks)
+        return Evaluated(*terms), values.flatten()
+
+    def _through_layers(self, observations: Any) -> tuple[Outputs, Tensor]:
+        """SB3's `forward` up to its distribution. Also gives the actor's last hidden layer."""
+        policy, tensors = self.policy, each_array(torch.as_tensor, observations)
+        if type(policy.features_extractor) is NatureCNN and len(tensors) > 1 and tensors.ndim == 4:
+            tensors = tensors.contiguous(memory_format=torch.channels_last)  # faster convolutions
+        features, bodies = policy.extract_features(tensors), policy.mlp_extractor
+        if policy.share_features_extractor:
+            acting, valuing = bodies(features)
+        else:
+            acting, valuing = bodies.forward_actor(features[0]), bodies.forward_critic(features[1])
+        values, actions = policy.value_net(valuing).flatten(), policy.action_net(acting)
+        log_stds = None if self.actions.choices else policy.log_std
+        if self.has_bits:
+            actions = torch.stack([torch.zeros_like(actions), actions], -1).flatten(1)
+        elif getattr(policy, "use_sde", False):
+            noise = policy.action_dist
+            inputs = acting if noise.learn_features else acting.detach()
+            variances = inputs.square() @ noise.get_std(log_stds).square() + noise.epsilon
+            log_stds = 0.5 * variances.log()
+        return Outputs(actions, log_stds, values), acting
+
+    def _sample(self, t: int, outputs: Outputs, hidden: Tensor) -> None:
+        storage, (means, log_stds, values, _) = self.storage, outputs
+        storage.values[t] = values.numpy()
+        if getattr(self.policy, "use_sde", False):
+            actions = means + self.policy.action_dist.get_noise(hidden)
+            storage.actions[t] = actions.numpy().reshape(storage.actions.shape[1:])
+            storage.log_probs[t] = (
+                outputs.distribution(self.actions, None).log_prob(actions).numpy()
+            )
+        else:
+            spreads = None if log_stds is None else self.placed(log_stds.expand_as(means))
+            storage.core.sample(t, self.placed(means), spreads)
+
+    def _pair(self, head: nn.Module, slots: dict[Tensor, fused.Slot]) -> nn.Module:
+        """The kernels take two logits for a bit, so its one becomes the second of 0 and itself."""
+        paired = nn.Linear(1, 1, device="meta")  # which draws no random numbers
+        for name, own in head.named_parameters():
+            slot: Any = {key: x for key, x in slots.pop(own).items() if x is not None}
+            doubled = {key: own.new_zeros(2 * len(own), *own.shape[1:]) for key in slot}
+            self.twins += [(slot[key], each[1::2]) for key, each in doubled.items()]
+            self.held_still += [x[::2].numpy() for key, x in doubled.items() if key == "gradient"]
+            setattr(paired, name, pair := nn.Parameter(doubled["value"]))
+            slots[pair] = fused.slot(*doubled.values())
+        return paired
+
+    def _measure(self) -> tuple[Any, ...]:
+        distribution = vars(self.policy).get("action_dist")
+        kinds: list[type] = [type(self.policy), type(distribution)]
+        return distribution, torch.is_autocast_enabled("cpu"), *map(inspect_class, kinds)
 
 
 def allow_something(masks: Array, layout: Layout, taken: Array | None = None) -> None:
@@ -133,33 +191,3 @@ def _as_floats(space: Any) -> Any:
         return spaces.Dict([(key, _as_floats(each)) for key, each in space.items()])
     is_plain = isinstance(space, spaces.Box | spaces.MultiBinary)
     return spaces.Box(-np.inf, np.inf, space.shape, np.float32) if is_plain else space
-
-
-def _require_plain_policy(policy: Any) -> None:
-    require_stock("the policy", policy, *stock_base(type(policy), plain_policies()))
-    if policy.device.type != "cpu":
-        raise Unfusable(f"the model is on {policy.device}; pass device='cpu'")
-    if getattr(policy, "use_sde", False) or policy.squash_output:
-        raise Unfusable("it uses gSDE")
-    masked = contrib("distributions", *_MASKED)
-    require_stock("the action distribution", policy.action_dist, *_DISTRIBUTIONS, *masked)
-    require_stock("the MLP extractor", policy.mlp_extractor, torch_layers.MlpExtractor)
-    space = policy.observation_space
-    parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
-    if policy.normalize_images and any(map(is_image_space, parts.values())):
-        raise Unfusable("the observations are images")
-    for prefix in ("", "pi_", "vf_"):
-        extractor = getattr(policy, f"{prefix}features_extractor")
-        kind = torch_layers.FlattenExtractor if None in parts else torch_layers.CombinedExtractor
-        require_stock("the features extractor", extractor, kind)
-        layers = {None: extractor.flatten} if None in parts else extractor.extractors
-        if [*layers] != [*parts]:
-            raise Unfusable("the features extractor has other keys than the observations")
-        for layer in layers.values():
-            require_stock("the features extractor's layer", layer, nn.Flatten)
-    if torch.is_autocast_enabled("cpu"):
-        raise Unfusable("autocast is on")
-    fused.require_plain_modules(policy)
-    for name, parameter in policy.named_parameters():
-        if parameter.dtype != torch.float32 or not parameter.is_cpu:
-            raise Unfusable(f"{name} is {parameter.dtype} on {parameter.device}")

@@ -9,8 +9,9 @@ from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from pyacrl.sb3.dispatch import Dispatcher, logger, thread_count
-from pyacrl.sb3.network import plain_policies
+from pyacrl.sb3.policies import plain_policies
 from pyacrl.sb3.stock import stock_base
+from pyacrl.training.fusion import Unfusable
 
 _CORE_FLOPS, _CARD_FLOPS = 1e11, 1e13
 _ROWS_PER_THREAD = 128  # of a minibatch, below which another thread gains little
@@ -67,8 +68,12 @@ class Placed(OnPolicyAlgorithm):
         with torch.random.fork_rng(devices=[]):  # a trial, which must not change the real weights
             self.device = torch.device("cpu")
             set_up()
-        if obstacle := Dispatcher().obstacle(self):
-            return obstacle
+        try:
+            learner = Dispatcher().bind(self, self.rollout_buffer)
+        except Unfusable as obstacle:
+            return str(obstacle)
+        if learner.network.core is None:
+            return learner.unfused_because
         samples, epochs = self.n_steps * self.n_envs, getattr(self, "n_epochs", 1)
         batch = min(getattr(self, "batch_size", None) or samples, samples)
         work = 2 * sum(p.numel() for p in self.policy.parameters()) * samples * (1 + 3 * epochs)

@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Any
 
 from pyacrl.stock import is_original
 from pyacrl.training.fusion import Unfusable
@@ -45,6 +46,15 @@ def require_stock(what: str, thing: object, *kinds: type) -> None:
         name = type(thing).__name__
         problem = "has a replaced method" if type(thing) in kinds else f"is a {name}"
         raise Unfusable(f"{what} {problem}")
+
+
+def obstacle(require: Callable[..., object], *args: Any) -> str | None:
+    """Why that requirement does not hold, if it does not."""
+    try:
+        require(*args)
+    except Unfusable as error:
+        return str(error)
+    return None
 
 
 @functools.cache  # each learn() clears it

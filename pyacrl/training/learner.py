@@ -50,6 +50,7 @@ def _is_steered(config: Config) -> bool:
 
 
 class Learner:
+    optimizer_class = Optimizer
     optimizer: Optimizer
     graphs: Graphs
     _bound: tuple[Any, Any]  # a storage, and the native learner on it
@@ -267,7 +268,7 @@ class Learner:
             if [*map(id, parameters.values())] == [*map(id, self.optimizer.parameters)]:
                 return
             self._say("the policy has new parameters, so the optimiser starts afresh", logging.INFO)
-        self.optimizer = Optimizer(parameters, self._config, self.buffer, self._shared)
+        self.optimizer = self.optimizer_class(parameters, self._config, self.buffer, self._shared)
         self.optimizer.join = self.joint.add_up if self.joint else None
 
     def _choose_engine(self) -> None:
