@@ -251,3 +251,29 @@ def test_envs_that_were_never_reset_are_not_stepped():
         model.set_env(env, force_reset=False)
         with pytest.raises((gymnasium.error.ResetNeeded, RuntimeError), match="reset"):
             model.learn(48, reset_num_timesteps=False)
+
+
+def test_what_a_callback_keeps_is_not_changed_by_later_steps():
+    class Reusing(gymnasium.Wrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.info = {"array": np.zeros(1), "inner": {"steps": 0}, "list": []}
+
+        def step(self, action):
+            self.info["array"] += 1
+            self.info["inner"]["steps"] += 1
+            self.info["list"].append(0)
+            return *self.env.step(action)[:4], self.info
+
+    def keep(variables, _):
+        kept.append((variables["infos"], variables["new_obs"]))
+        return True
+
+    kept, (model, _) = [], build(pyacrl.sb3, "A2C", short(wrapper_class=Reusing))
+    model.learn(48, keep)
+    for step, (infos, _) in enumerate(kept, 1):
+        info = infos[0]
+        assert type(infos) is list
+        assert (info["array"][0], info["inner"]["steps"], len(info["list"])) == (step,) * 3
+    assert len({observations.tobytes() for _, observations in kept}) == 24
+    assert type(model.env.buf_infos) is list

@@ -156,6 +156,16 @@ def test_training_goes_on_across_calls_and_changes():
     assert ours.fallbacks == {}
 
 
+def test_two_optimisers_in_turn_each_keep_their_state():
+    def drive(model):
+        pair = model.policy.optimizer, torch.optim.Adam(model.policy.parameters(), eps=1e-3)
+        for turn in (0, 1, 0):
+            model.policy.optimizer = pair[turn]
+            model.learn(48)
+
+    assert run_both("PPO", short(), drive)[0].fallbacks == {}
+
+
 class Buffer(RolloutBuffer):
     pass
 

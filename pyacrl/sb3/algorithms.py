@@ -8,6 +8,7 @@ import stable_baselines3 as sb3
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import explained_variance
 
+from pyacrl.sb3.copies import quick_copies
 from pyacrl.sb3.dispatch import Dispatcher
 from pyacrl.sb3.learner import PolicyLearner
 from pyacrl.sb3.placement import Placed
@@ -41,7 +42,8 @@ class _Fused(OnPolicyAlgorithm):
             self, [type(self)]
         )
         try:
-            return super().learn(*args, **kwargs)
+            with quick_copies(getattr(self.env, "unwrapped", None)):
+                return super().learn(*args, **kwargs)
         finally:
             dispatcher.spans_rollouts = False
             dispatcher.return_state()

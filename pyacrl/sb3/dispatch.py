@@ -51,6 +51,9 @@ class Dispatcher:
 
     def learner(self, model: Any, buffer: Any, part: str) -> PolicyLearner | None:
         """`bind`, noting how it will run that part."""
+        old = self._learner if part == "update" else None
+        if old and old.optimizer.has_lost_state(model.policy.optimizer):
+            self._learner = None
         try:
             learner = self.bind(model, buffer)
         except Unfusable as obstacle:

@@ -54,9 +54,10 @@ class PolicyLearner(Learner):
 
     def take_optimizer(self) -> str | None:
         """Call before `train`. Returns why that will not be fused, if it will not."""
-        reason = self.optimizer.take(self.network.policy.optimizer)
-        self.is_fused = not (self.unfused_because or reason)
-        return self.unfused_because or reason
+        obstacle = self.optimizer.take(self.network.policy.optimizer)
+        reason = self.unfused_because or obstacle or self.optimizer.hold_state()
+        self.is_fused = reason is None
+        return reason
 
     def train(
         self, source: Any, settings: FusedUpdate, max_grad_norm: float, clip_range: float

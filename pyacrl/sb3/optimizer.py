@@ -2,12 +2,13 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import optimizer as internals
 
 from pyacrl.training.optimizer import Loss, Optimizer
@@ -21,6 +22,12 @@ _OPTIONS = ("amsgrad", "momentum", "centered", "maximize", "differentiable")
 
 
 class PolicyOptimizer(Optimizer):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._counts = np.zeros(len(self.parameters), np.float32)  # torch has one for each
+        self._names_held: tuple[str, ...] = ()
+        self._held: list[Tensor] = []  # our arrays that are its state
+
     def take(self, theirs: Any) -> str | None:
         """Returns why the fused engine cannot take its steps, if it cannot."""
         self._theirs, self._is_plain = theirs, False
@@ -36,23 +43,32 @@ class PolicyOptimizer(Optimizer):
         if option := next(filter(group.get, _OPTIONS), None):
             return f"the optimiser uses {option}"
         self._is_plain = True
-        if len({float(theirs.state.get(p, {}).get("step", 0)) for p in self.parameters}) > 1:
-            return "the parameters have taken different numbers of steps"
         return None
+
+    def hold_state(self) -> str | None:
+        """Moves its state into our arrays, once. Each then sees the other's steps."""
+        if not self._held:
+            self._names_held = names = *_MOMENTS[type(self._theirs)], "step"
+            arrays = *self._moments, torch.from_numpy(self._counts).unbind()
+            for name, views in zip(names, arrays[-len(names) :], strict=True):
+                for parameter, view in zip(self.parameters, views, strict=True):
+                    state = self._theirs.state[parameter]  # torch fills it at the first step
+                    state[name] = view.copy_(torch.as_tensor(state.get(name, 0)))
+                self._held += views
+        is_even = len(set(self._counts.tolist())) == 1
+        return None if is_even else "the parameters have taken different numbers of steps"
+
+    def has_lost_state(self, theirs: Any) -> bool:
+        """As after a load. The old state may still be someone's, so these arrays are left to it."""
+        states = [theirs.state.get(each, {}) for each in self.parameters] if self._held else []
+        found = [state.get(name) for name in self._names_held for state in states]
+        return not all(map(operator.is_, self._held, found))
 
     @contextlib.contextmanager
     def fused(self, max_grad_norm: float, clip_range: float) -> Iterator[None]:
-        """Meanwhile our arrays hold its state. Then all is left as torch's steps would leave it."""
-        theirs, names = self._theirs, _MOMENTS[type(self._theirs)]
-        states, group = [theirs.state[each] for each in self.parameters], theirs.param_groups[0]
-        for state, parameter in zip(states, self.parameters, strict=True):
-            if not state:  # torch makes it at the first step
-                state["step"] = torch.zeros((), dtype=torch.float32)
-                state |= {name: torch.zeros_like(parameter) for name in names}
-        held = [state[name] for name in (*names, "step") for state in states]
-        ours = [each for moment in self._moments[-len(names) :] for each in moment]
-        ours += [torch.from_numpy(self.steps.reshape(()))] * len(states)
-        torch._foreach_copy_(ours, held)
+        """Meanwhile the fused engine steps. Then all is left as torch's steps would leave it."""
+        theirs, self.steps[0] = self._theirs, self._counts[0]
+        group = theirs.param_groups[0]
         self.set_schedule(float(group["lr"]), clip_range)
         beta1, beta2 = map(float, group.get("betas") or (0, group["alpha"]))
         settings = {"adam": "betas" in group, "beta1": beta1, "beta2": beta2}
@@ -62,7 +78,7 @@ class PolicyOptimizer(Optimizer):
         try:
             yield
         finally:
-            torch._foreach_copy_(held, ours)
+            self._counts[:] = self.steps[0]
             gradient = self.gradient.numpy()
             gradient *= min(max_grad_norm / (math.sqrt(np.square(gradient).sum()) + 1e-6), 1.0)
             for parameter, view in zip(self.parameters, self._gradients, strict=True):
@@ -75,10 +91,10 @@ class PolicyOptimizer(Optimizer):
         self.set_schedule(0.0, clip_range)
         self._ent_coef, group = ent_coef, self._theirs.param_groups[0]
         form = "fused" if "fused" in group else "foreach"
-        states = [x for state in self._theirs.state.values() for x in state.values()]
+        states = (x for state in self._theirs.state.values() for x in state.values())
         is_open = self._is_plain and group.get("fused") is None and group["foreach"] is None
         # torch's fused step reads each array in the order of its memory.
-        if is_open := is_open and all(x.is_contiguous() for x in (*self.parameters, *states)):
+        if is_open := is_open and all(each.is_contiguous() for each in (*self.parameters, *states)):
             group[form] = True
         try:
             yield

@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 from pyacrl.envs.hosted.streams import global_streams, seed_global_streams
 from pyacrl.envs.hosted.workers.member import Failure, name_span
 from pyacrl.envs.hosted.workers.processes import Processes, encode, send
+from pyacrl.sb3.copies import quick_copies
 
 
 class WorkerVecEnv(vec_env.VecEnv):
@@ -150,8 +151,11 @@ def _serve(makers: Sequence[Callable[[], Any]], span: range, seed: int, pipe: An
         send(pipe, (envs.observation_space, envs.action_space))
     except Exception as error:
         send(pipe, Failure.of(error, name_span(span)))
-    while (request := pickle.loads(pipe.recv_bytes())) is not None:
-        try:
-            send(pipe, request[0](envs, *request[1:]))
-        except Exception as error:
-            send(pipe, Failure.of(error, name_span(span)))
+        pipe.recv_bytes()  # its end would be taken for a death
+        return
+    with quick_copies(envs):
+        while (request := pickle.loads(pipe.recv_bytes())) is not None:
+            try:
+                send(pipe, request[0](envs, *request[1:]))
+            except Exception as error:
+                send(pipe, Failure.of(error, name_span(span)))
