@@ -50,7 +50,7 @@ def _is_steered(config: Config) -> bool:
 
 
 class Learner:
-    optimizer_class = Optimizer
+    optimizer_class: type[Optimizer] = Optimizer
     optimizer: Optimizer
     graphs: Graphs
     _bound: tuple[Any, Any]  # a storage, and the native learner on it
