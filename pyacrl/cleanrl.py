@@ -23,10 +23,17 @@ _CLIP = 10.0
 def make_envs(
     env_id: str, num_envs: int = 1, *, normalize: bool = False, gamma: float = 0.99, **settings: Any
 ) -> "Envs":
-    """In place of the script's `SyncVectorEnv([make_env(...) ...])`: native where that is the same.
+    """Makes the envs for a CleanRL script, in place of its `SyncVectorEnv([make_env(...), ...])`.
 
-    `normalize=True` stands for the wrappers of the scripts for continuous actions. Other keywords
-    go to `pyacrl.make_vec`, or to `gymnasium.make` for any other id.
+    Args:
+        env_id: Any Gymnasium id. It runs natively if pyacrl has the same env.
+        num_envs: How many copies step together.
+        normalize: Do what the wrappers in CleanRL's scripts for continuous actions do. See `Envs`.
+        gamma: The discount by which `normalize` scales rewards.
+        **settings: For `pyacrl.make_vec`, or for `gymnasium.make` if the id is not native.
+
+    Returns:
+        A vector env that behaves as those of Gymnasium 0.29 did.
     """
     envs: Vector
     if (registered := native_settings(env_id)) is not None:
@@ -45,12 +52,17 @@ def make_envs(
 
 
 class Envs(VectorWrapper):
-    """A vector env with same-step reset, whose infos are as Gymnasium 0.29 gave them.
+    """Makes a vector env report its episodes as Gymnasium 0.29 did, which CleanRL expects.
 
-    When episodes end, `final_info` and `final_observation` hold an entry per env, None for those
-    that go on. Each info has `episode`: the raw return "r", length "l" and seconds "t".
-    Box actions are clipped. With `normalize`, each env scales its observations and rewards by
-    running statistics of its own, and clips both to 10.
+    When episodes end, `info["final_info"]` and `info["final_observation"]` hold an entry for each
+    env, which is None for those that go on. Each final info has an `episode`, with the raw return
+    `r`, the length `l` and the seconds `t`. Box actions are clipped to their space.
+
+    Args:
+        envs: A vector env with `autoreset_mode=AutoresetMode.SAME_STEP`.
+        normalize: Each env scales its observations and rewards by running statistics of its own,
+            and clips both to between -10 and 10.
+        gamma: The discount of the return by whose deviation rewards are scaled.
     """
 
     def __init__(self, envs: Vector, *, normalize: bool = False, gamma: float = 0.99) -> None:

@@ -52,12 +52,13 @@ class Config:
     takes_players: ClassVar[bool] = False
 
     total_steps: int = 100_000
-    """The run's budget of env steps. Schedules run over it, and learn() trains up to it."""
+    """The run's budget of env steps, over all envs. Schedules run over it."""
     num_envs: int = 1
-    """Envs stepped side by side."""
+    """How many copies of the env step side by side."""
     vectorization_mode: Literal["auto", "sync", "async", "envpool", "jit"] = "auto"
-    """auto takes a native env if there is one, or else workers for an id where they pay. sync
-    stays in this process. async shares the envs among worker processes. jit compiles them."""
+    """Where the envs run. sync keeps them in this process, async shares them among worker
+    processes, envpool takes EnvPool's, and jit compiles them. auto takes a native env if there is
+    one, and otherwise gives an id workers if they would be faster."""
     env_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     """Keywords for the env's id or function: plain data, which a checkpoint keeps."""
     action_masks: bool = True
@@ -69,15 +70,15 @@ class Config:
     learning_rate_schedule: Schedule = "constant"
     """How the learning rate falls over total_steps."""
     min_learning_rate: float | None = None
-    """The floor that the rate falls to, and warms up from. By default zero."""
+    """The floor that the learning rate falls to, and warms up from. None means zero."""
     warmup_steps: int = 0
-    """Env steps over which the rate rises from its floor, at the start."""
+    """Env steps at the start, over which the learning rate rises from its floor."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount. The agent looks about 1 / (1 - gamma) steps ahead."""
     normalize_advantage: bool = True
     """Standardise each minibatch's advantages."""
     optimizer: Literal["adam", "rmsprop"] = "adam"
-    """Adam has betas 0.9 and 0.999; RMSprop has alpha 0.99."""
+    """The optimiser. Adam has betas 0.9 and 0.999, and RMSprop has alpha 0.99."""
     optimizer_eps: float = 1e-5
     """Added to the optimiser's denominator."""
     network: Literal["auto", "mlp", "cnn"] = "auto"
@@ -85,30 +86,30 @@ class Config:
     hidden: tuple[int, ...] = (64, 64)
     """Widths of the hidden layers."""
     activation: Literal["tanh", "relu", "elu", "silu", "gelu"] = "tanh"
-    """After each hidden layer."""
+    """The function that follows each hidden layer."""
     layer_norm: bool = False
     """Normalise each hidden layer's outputs before their activation."""
     log_std_init: float = 0.0
-    """Log of a Gaussian policy's first standard deviation. For actions far from [-1, 1], it counts
-    in halves of their range."""
+    """The log of the standard deviation that continuous actions start with. If their bounds are far
+    from [-1, 1], the deviation's unit is half of their range."""
     normalize: bool = False
     """Normalise observations and rewards by running statistics."""
     normalize_observations: bool | None = None
-    """The same for observations alone. None follows normalize."""
+    """Normalise observations, whatever normalize says. None follows normalize."""
     normalize_rewards: bool | None = None
-    """The same for rewards alone. None follows normalize."""
+    """Normalise rewards, whatever normalize says. None follows normalize."""
     seed: int | None = None
     """Fixes weights, envs, actions and shuffles. Without one, a fresh seed is drawn."""
     device: str = "auto"
-    """cpu, cuda, cuda:1, mps; auto takes a GPU when the job is large enough to gain from it."""
+    """Such as cpu, cuda, cuda:1 or mps. auto takes a GPU if the job is large enough to gain."""
     engine: Literal["auto", "fused", "torch"] = "auto"
-    """auto takes the native fused engine wherever it computes the same thing."""
+    """What runs the network. auto takes fused wherever that computes the same as torch."""
     precision: Literal["float32", "tf32", "bf16"] = "float32"
     """The lowest precision that matrix products may use."""
     cuda_graphs: bool = True
-    """Capture the rollout and the update as CUDA graphs."""
+    """On a GPU, capture the rollout and the update as CUDA graphs, which launch faster."""
     threads: int | None = None
-    """CPU threads; by default, every core that the process may use, shared among local ranks."""
+    """The most CPU threads to use. None means every usable core, shared among local ranks."""
     distributed: bool = True
     """Under torchrun, the ranks train one agent together. Without this, each trains its own."""
     verbose: int = 0
@@ -206,13 +207,13 @@ class GradientConfig(Config):
     """Settings of the algorithms whose actor is moved by the optimiser."""
 
     ent_coef: float = 0.0
-    """Weight of the entropy bonus."""
+    """Weight of the entropy bonus, which keeps the policy exploring."""
     ent_coef_schedule: Schedule = "constant"
-    """How that weight falls over total_steps."""
+    """How ent_coef falls over total_steps."""
     min_ent_coef: float = 0.0
-    """The floor that it falls to."""
+    """The floor that ent_coef falls to."""
     max_grad_norm: float | None = 0.5
-    """Longer gradients are scaled down to this norm."""
+    """Longer gradients are scaled down to this norm. None leaves them as they are."""
     compile: bool = False
     """Run the loss and the network under torch.compile. The first rollout then takes far longer."""
 
@@ -224,7 +225,7 @@ class CriticConfig(Config):
     has_critic: ClassVar[bool] = True
 
     gae_lambda: float = 0.95
-    """0 trusts the critic after one step; 1 uses the rewards alone."""
+    """For advantages: 0 trusts the critic after one step, and 1 uses the rewards alone."""
     shared: bool = False
     """Actor and critic share their hidden layers."""
     critic_hidden: tuple[int, ...] | None = None
@@ -249,11 +250,11 @@ class RecurrentConfig(ActorCriticConfig):
     takes_players: ClassVar[bool] = True
 
     recurrent: Literal["lstm", "gru", "mingru"] | None = None
-    """A recurrent layer before the hidden layers."""
+    """Gives the policy a memory: a recurrent layer of this kind, before the hidden layers."""
     recurrent_size: int = 64
-    """Its width."""
+    """The width of the recurrent layer."""
     recurrent_layers: int = 1
-    """How many such layers follow one another."""
+    """How many recurrent layers follow one another."""
     sequence_length: int = 32
     """The most steps that a recurrent policy's gradient flows back through."""
 
@@ -323,7 +324,7 @@ class A3CConfig(A2CConfig):
     num_workers: int = 4
     """Threads that each collect and learn, with num_envs envs of their own."""
     device: str = "cpu"
-    """The workers share the CPU's memory, so there is no other choice."""
+    """Always the CPU, since the workers share its memory."""
     threads: int | None = None
     """CPU threads for evaluating and predicting. A worker always uses one."""
     cuda_graphs: ClassVar[bool] = False  # type: ignore[misc]
@@ -355,7 +356,7 @@ class NPGConfig(CriticConfig):
     cg_max_steps: int = 15
     """Conjugate gradient iterations, each one Fisher-vector product."""
     cg_damping: float = 0.1
-    """Added to the Fisher matrix's diagonal."""
+    """Added to the Fisher matrix's diagonal, which steadies the step."""
     n_critic_updates: int = 10
     """The critic's passes over each rollout."""
     batch_size: int = 128
@@ -372,9 +373,9 @@ class TRPOConfig(NPGConfig):
     target_kl: float = 0.01
     """The mean KL divergence that no step of the actor passes."""
     line_search_shrinking_factor: float = 0.8
-    """Each try is this much of the one before."""
+    """A step that is refused is multiplied by this, and tried again."""
     line_search_max_iter: int = 10
-    """Tries before the actor is left as it was."""
+    """How many steps are tried before the actor is left as it was."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -384,19 +385,19 @@ class PPOConfig(RecurrentConfig):
     learning_rate_schedule: RateSchedule = "constant"  # type: ignore[assignment]
     """How the learning rate falls over total_steps. adaptive keeps the KL near target_kl."""
     min_learning_rate: float | None = None
-    """The floor that the rate falls to, and warms up from. By default zero, or 1e-5 if adaptive."""
+    """The floor that the rate falls to, and warms up from. None means 0, or 1e-5 if adaptive."""
     max_learning_rate: float | None = None
-    """The most that an adaptive rate rises to. By default 1e-2."""
+    """The most that an adaptive learning rate rises to. None means 1e-2."""
     batch_size: int = 64
     """Samples in a minibatch."""
     n_epochs: int = 10
     """Passes over each rollout."""
     clip_range: float = 0.2
-    """How far from 1 a probability ratio may go and still be rewarded."""
+    """How far from 1 an action's probability ratio may go and still lower the loss."""
     clip_range_schedule: Schedule = "constant"
     """How the clip range falls to zero over total_steps."""
     clip_range_vf: float | None = None
-    """How far a value may move in one update and still be rewarded."""
+    """How far a value may move in one update and still lower the loss. None sets no limit."""
     target_kl: float | None = None
     """An update stops once a minibatch's approximate KL passes 1.5 times this. An adaptive rate
     aims at it instead, and stops nothing."""

@@ -1,7 +1,11 @@
-"""The terms of the policy-gradient losses. Each is a mean over the samples that `mask` keeps.
+"""The terms of the policy-gradient losses, as functions of torch tensors.
 
-A last axis of length 1 is dropped where that makes shapes agree; nothing is ever broadcast.
-No gradient flows into advantages, returns or anything named old.
+Each takes tensors with an entry for each sample, and an optional `mask` of the same shape that is
+True for the samples to keep. A loss is the mean over those samples. The others reach neither the
+result nor the gradient, even if they hold NaN.
+
+Shapes must agree, since nothing is ever broadcast, but a last axis of length 1 may be there or not.
+No gradient flows into advantages, returns or an argument whose name begins with `old`.
 """
 
 import math
@@ -13,7 +17,7 @@ from torch import Tensor
 def policy_gradient_loss(
     log_probs: Tensor, advantages: Tensor, mask: Tensor | None = None
 ) -> Tensor:
-    """-log pi(a|s) * A."""
+    """Gives the mean of `-log_probs * advantages`, the loss of REINFORCE, VPG and A2C."""
     (log_probs, advantages), mask = _aligned(mask, log_probs, advantages.detach())
     return -_mean(log_probs * advantages, mask)
 
@@ -25,7 +29,16 @@ def clipped_surrogate_loss(
     clip_range: float | Tensor = 0.2,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """PPO's -min(r * A, clip(r, 1 - eps, 1 + eps) * A), where r is new over old probability."""
+    """Gives PPO's loss, the mean of `-min(r * A, clip(r, 1 - clip_range, 1 + clip_range) * A)`.
+
+    Args:
+        log_probs: Of the actions that were taken, under the policy as it is now.
+        old_log_probs: Of the same actions, when they were taken. `r` is the ratio of the new
+            probability to the old.
+        advantages: `A`, the advantage of each action.
+        clip_range: How far from 1 a ratio may go and still lower the loss.
+        mask: The samples to keep.
+    """
     (new, old, advantages), mask = _aligned(
         mask, log_probs, old_log_probs.detach(), advantages.detach()
     )
@@ -41,7 +54,15 @@ def value_loss(
     clip_range: float | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """The squared error. With `clip_range`, values count as at most that far from `old_values`."""
+    """Gives the critic's loss, the mean squared difference between `values` and `returns`.
+
+    Args:
+        values: The critic's estimates as they are now.
+        returns: Their targets.
+        old_values: The estimates at the time of the rollout. Only `clip_range` needs them.
+        clip_range: If given, a value counts as at most this far from its old value.
+        mask: The samples to keep.
+    """
     if clip_range is not None:
         if old_values is None:
             raise ValueError("clip_range needs old_values")
@@ -52,20 +73,24 @@ def value_loss(
 
 
 def entropy_loss(entropies: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Minus the mean entropy, so that minimising it keeps a policy exploring."""
+    """Gives minus the mean entropy, so that minimising it keeps a policy exploring."""
     (entropies,), mask = _aligned(mask, entropies)
     return -_mean(entropies, mask)
 
 
 def approx_kl(log_probs: Tensor, old_log_probs: Tensor, mask: Tensor | None = None) -> Tensor:
-    """KL(old || new) from the old policy's samples, by the unbiased estimator r - 1 - log r."""
+    """Estimates KL(old || new) from the log-probabilities of actions that the old policy drew.
+
+    It is the mean of `r - 1 - log r`, where `r` is the ratio of the new probability to the old.
+    That estimate is unbiased, and never negative.
+    """
     (new, old), mask = _aligned(mask, log_probs, old_log_probs.detach())
     log_ratios = new - old
     return _mean(log_ratios.expm1() - log_ratios, mask)
 
 
 def categorical_kl(logits: Tensor, old_logits: Tensor, mask: Tensor | None = None) -> Tensor:
-    """The exact KL(old || new), from logits of shape [..., actions]."""
+    """Gives the exact mean KL(old || new) of discrete actions, from `[..., actions]` logits."""
     (new, old), mask = _aligned_rows(mask, logits, old_logits.detach())
     new, old = new.log_softmax(-1), old.log_softmax(-1)
     gaps = torch.where(old == -math.inf, 0, old - new)  # an impossible action adds 0, not NaN
@@ -79,7 +104,10 @@ def gaussian_kl(
     old_log_stds: Tensor,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """The exact KL(old || new) of [..., size] means. One row of log_stds may serve them all."""
+    """Gives the exact mean KL(old || new) of Gaussian actions, from `[..., size]` means.
+
+    The logs of the standard deviations have the same shape, or are one row for all samples.
+    """
     spreads = log_stds.expand_as(means), old_log_stds.detach().expand_as(old_means)
     (new, old, log_stds, old_log_stds), mask = _aligned_rows(
         mask, means, old_means.detach(), *spreads
@@ -92,13 +120,16 @@ def gaussian_kl(
 def clip_fraction(
     log_probs: Tensor, old_log_probs: Tensor, clip_range: float | Tensor, mask: Tensor | None = None
 ) -> Tensor:
-    """The share of probability ratios outside [1 - eps, 1 + eps]."""
+    """Gives the share of samples whose probability ratio is more than `clip_range` from 1."""
     (new, old), mask = _aligned(mask, log_probs.detach(), old_log_probs.detach())
     return _mean(((new - old).expm1().abs() > clip_range).to(new.dtype), mask)
 
 
 def standardize(advantages: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Mean 0 and standard deviation 1. A lone sample is left as it is."""
+    """Shifts and scales advantages to mean 0 and standard deviation 1, keeping their shape.
+
+    A lone sample is left as it is.
+    """
     (advantages,), mask = _aligned(mask, advantages)
     if mask is None:
         if advantages.numel() < 2:

@@ -28,14 +28,31 @@ def gae(
     out: tuple[Array, Array] | None = None,
     threads: int | None = None,
 ) -> tuple[Array, Array]:
-    """Generalised advantage estimates and their returns (advantages + values).
+    """Computes generalised advantage estimates (GAE) for a rollout of T steps in N envs.
 
-    Arrays are time-major, [T, N] or [T]; `last_values` is [N], the value after the last row. A flag
-    in row t says that step t ended its episode. A terminated episode has no future; a truncated one
-    goes on with `final_values[t]`, the value of the observation at which it stopped.
+    Arrays have time as their first axis: `[T, N]`, or `[T]` for one env. They may be NumPy arrays,
+    lists or torch tensors.
 
-    The results are tensors on the inputs' device if `rewards` or `values` is one, else NumPy
-    arrays; float64 if `values` is, else float32. They carry no gradient.
+    Args:
+        rewards: The reward of each step.
+        values: The critic's value of the observation that each step began with.
+        last_values: `[N]`, the value of the observation that follows the last step.
+        terminated: True in row t if step t ended its episode for good. No reward follows it.
+        truncated: True in row t if the episode was cut short after step t, as by a time limit.
+        final_values: Where `truncated` is True, the value of the observation at which the episode
+            stopped. It stands in for the rewards that were cut off. Other entries are not used.
+        gamma: The discount.
+        gae_lambda: 0 trusts the critic after one step, and 1 uses the rewards alone.
+        out: Two arrays of your own to fill, which must not overlap an input.
+        threads: The most CPU threads to use. By default, a large input uses every core.
+
+    Returns:
+        The advantages, and the returns, which are advantages plus values. They are tensors on the
+            inputs' device if `rewards` or `values` is a tensor, and otherwise NumPy arrays. They
+            are float64 if `values` is, and otherwise float32. They carry no gradient.
+
+    Raises:
+        ValueError: An episode was truncated and there are no `final_values`, or shapes differ.
     """
     rollout = rewards, values, last_values, terminated, truncated, final_values
     results: tuple[Array, Array] | None = None
@@ -47,14 +64,22 @@ def gae(
 def total_return(
     rewards: Array, terminated: Array, truncated: Array | None = None, gamma: float = 0.99
 ) -> Array:
-    """At every step, its whole episode's discounted return, as far as the arrays hold it."""
+    """Gives, at every step, the discounted return of that step's whole episode.
+
+    Only the part of an episode that lies within the arrays counts. The arguments are as for `gae`,
+    and the result has the shape of `rewards`.
+    """
     return _sum_rewards(rewards, terminated, truncated, gamma, from_the_start=True)
 
 
 def reward_to_go(
     rewards: Array, terminated: Array, truncated: Array | None = None, gamma: float = 0.99
 ) -> Array:
-    """The discounted rewards from each step until either flag is set or the arrays end."""
+    """Gives, at every step, the discounted sum of the rewards from that step on.
+
+    The sum stops where either flag is set or the arrays end. The arguments are as for `gae`, and
+    the result has the shape of `rewards`.
+    """
     return _sum_rewards(rewards, terminated, truncated, gamma, from_the_start=False)
 
 
@@ -67,7 +92,11 @@ def monte_carlo_advantage(
     final_values: Array | None = None,
     gamma: float = 0.99,
 ) -> Array:
-    """Reward-to-go less the baseline `values`. A value stands in for rewards that were cut off."""
+    """Gives each step's reward-to-go, less the critic's value of that step.
+
+    Where an episode is truncated or the arrays end, a value stands in for the missing rewards. The
+    arguments are as for `gae`, and the result equals its advantages with `gae_lambda=1`.
+    """
     return gae(rewards, values, last_values, terminated, truncated, final_values, gamma, 1.0)[0]
 
 
@@ -80,7 +109,10 @@ def td_error(
     final_values: Array | None = None,
     gamma: float = 0.99,
 ) -> Array:
-    """r + gamma * V(s') - V(s)."""
+    """Gives each step's temporal-difference error, `r + gamma * V(s') - V(s)`.
+
+    The arguments are as for `gae`, and the result equals its advantages with `gae_lambda=0`.
+    """
     return gae(rewards, values, last_values, terminated, truncated, final_values, gamma, 0.0)[0]
 
 
@@ -94,7 +126,12 @@ def n_step_advantage(
     gamma: float = 0.99,
     n: int = 5,
 ) -> Array:
-    """`n` rewards (fewer near an end), then the value of the state they lead to, less V(s)."""
+    """Gives each step's `n`-step return, less the critic's value of that step.
+
+    That return is the next `n` discounted rewards, plus the discounted value of the state that they
+    lead to. Near the end of an episode or of the arrays, there are fewer rewards. The other
+    arguments are as for `gae`, and the result has the shape of `rewards`.
+    """
     rollout = rewards, values, last_values, terminated, truncated, final_values
     return _estimate(*rollout, gamma, 1.0, horizon=checks.integer("n", n))[0]
 

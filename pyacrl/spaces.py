@@ -183,7 +183,15 @@ def observation_parts(space: Space) -> tuple[Part, ...]:
 
 
 def split_features(space: Space, features: Array) -> Any:
-    """A batch of a network's inputs in the nesting of `space`. Indices stay one-hot encoded."""
+    """Gives the flat input of a network the structure of its Dict or Tuple space again.
+
+    Args:
+        space: The env's observation space.
+        features: The batch that your module is called with.
+
+    Returns:
+        Dicts and tuples of batches, nested as in `space`. Indices stay one-hot encoded.
+    """
     parts = {part.path: part for part in observation_parts(space)}
     flat = features.reshape(len(features), math.prod(features.shape[1:]))
 

@@ -21,9 +21,21 @@ def agent_class(name: str) -> type[Agent[Any]]:
 def load(
     path: PathLike, env: EnvLike | None = None, *, policy: nn.Module | None = None, **changes: Any
 ) -> Agent[Any]:
-    """The agent in a checkpoint, or a run folder's latest. Keywords change its settings.
+    """Loads an agent from a checkpoint, ready to act or to go on training.
 
-    `env` is needed where the env had no id, and `policy` where the module was your own.
+    A checkpoint holds no code, so an env function or a module of your own must be passed again.
+
+    Args:
+        path: A file from `Agent.save`, or a run folder, whose latest checkpoint is taken.
+        env: The env to go on with. It is needed unless the agent was trained on an id or a native
+            vector env. Its spaces must be the saved ones.
+        policy: A module of the saved shape, if the agent had one of your own. The saved weights
+            are put into it.
+        **changes: Settings to change, such as `learning_rate=1e-4`, and any `encoder`. The
+            network's settings, the normalisation and the optimiser cannot change.
+
+    Returns:
+        An agent of the algorithm that was saved. For a subclass of yours, call its own `load`.
     """
     saved = Checkpoint(path, changes.setdefault("distributed", True))
     kind = agent_class(saved.algorithm)

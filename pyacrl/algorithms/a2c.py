@@ -9,7 +9,11 @@ from pyacrl.training.optimizer import Loss
 
 
 class A2C(Agent[ActorCriticConfig]):
-    """`A2C(env, **settings)`, with the settings of `A2CConfig`."""
+    """Advantage actor-critic: one gradient step on each short rollout.
+
+    It does the least work for each env step, and so suits cheap envs. Its settings are those of
+    `pyacrl.config.A2CConfig`.
+    """
 
     name = "a2c"
 

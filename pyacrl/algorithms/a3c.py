@@ -6,11 +6,12 @@ from pyacrl.training.asynchronous import AsyncTrainer
 
 
 class A3C(A2C):
-    """`A3C(env, **settings)`, with the settings of `A3CConfig`.
+    """Asynchronous advantage actor-critic: A2C on worker threads that share their weights.
 
-    Each worker copies the shared weights, takes n_steps in its own envs, finds the gradient of
+    Each worker copies the shared weights, takes `n_steps` in its own envs, finds the gradient of
     A2C's loss, and applies it to the shared weights and optimiser state without waiting for the
-    others. So this is the one trainer whose runs a seed does not repeat.
+    others. So this is the one trainer whose runs a seed does not repeat. Its settings are those of
+    `pyacrl.config.A3CConfig`.
     """
 
     name = "a3c"

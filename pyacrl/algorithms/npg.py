@@ -14,7 +14,11 @@ from pyacrl.training.optimizer import Loss
 
 
 class NPG(Agent[NPGConfig]):
-    """`NPG(env, **settings)`, with the settings of `NPGConfig`."""
+    """The natural policy gradient: each update changes the policy by a set KL divergence.
+
+    The actor takes one step on each rollout, and the critic is then fitted by the optimiser. Its
+    settings are those of `pyacrl.config.NPGConfig`.
+    """
 
     name = "npg"
     is_capturable = False

@@ -11,7 +11,11 @@ from pyacrl.training.optimizer import Loss
 
 
 class PPO(Agent[PPOConfig]):
-    """`PPO(env, **settings)`, with the settings of `PPOConfig`."""
+    """Proximal policy optimisation, the algorithm to try first.
+
+    It takes several epochs of minibatch steps on each rollout, and clips the objective so that the
+    policy gains nothing by moving far. Its settings are those of `pyacrl.config.PPOConfig`.
+    """
 
     name = "ppo"
 

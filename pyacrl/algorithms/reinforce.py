@@ -12,7 +12,10 @@ from pyacrl.training.optimizer import Loss
 
 
 class REINFORCE(Agent[REINFORCEConfig]):
-    """`REINFORCE(env, **settings)`, with the settings of `REINFORCEConfig`."""
+    """The Monte Carlo policy gradient: one step on each batch of whole episodes, with no critic.
+
+    Its settings are those of `pyacrl.config.REINFORCEConfig`.
+    """
 
     name = "reinforce"
     is_capturable = False

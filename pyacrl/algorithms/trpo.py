@@ -8,7 +8,10 @@ from pyacrl.training.natural import LocalPolicy
 
 
 class TRPO(NPG):
-    """`TRPO(env, **settings)`, with the settings of `TRPOConfig`."""
+    """Trust region policy optimisation: NPG's step, shortened until it keeps a bound on the KL.
+
+    Its settings are those of `pyacrl.config.TRPOConfig`.
+    """
 
     name = "trpo"
     config: TRPOConfig

@@ -6,9 +6,10 @@ from pyacrl.config import VPGConfig
 
 
 class VPG(A2C):
-    """`VPG(env, **settings)`, with the settings of `VPGConfig`.
+    """The vanilla policy gradient: REINFORCE with a critic as its baseline.
 
-    The loss is A2C's: -log pi * weight, plus the critic's squared error from the reward-to-go.
+    The loss is A2C's: -log pi * weight, plus the critic's squared error from the reward-to-go. Its
+    settings are those of `pyacrl.config.VPGConfig`.
     """
 
     name = "vpg"

@@ -27,11 +27,19 @@ def make_vec(
 @overload
 def make_vec(env_id: str | Table, num_envs: int = 1, **settings: Any) -> NativeVectorEnv: ...
 def make_vec(env_id: Any, num_envs: int = 1, **settings: Any) -> Any:
-    """`num_envs` copies of a native env or of a `Table`, as a `gymnasium.vector.VectorEnv`.
+    """Makes a fast Gymnasium vector env, from a native env or by compiling one of your own.
 
-    Takes `autoreset_mode`, `max_episode_steps`, `device`, `threads`, `render_mode` and the env's
-    own keywords. A seed gives the episodes that Gymnasium's `SyncVectorEnv` would.
-    With `vectorization_mode="jit"`, it compiles the Python env of any id or function instead.
+    A seed gives the same episodes as it does in Gymnasium's `SyncVectorEnv`.
+
+    Args:
+        env_id: The id of a native env, or a `Table`. With `vectorization_mode="jit"`, it is any id,
+            class or function that makes a Python env, which is then compiled.
+        num_envs: How many copies step together.
+        **settings: The env's own keywords, and any of `autoreset_mode`, `max_episode_steps` and
+            `threads`. A native env also takes `device` and `render_mode`.
+
+    Returns:
+        A `gymnasium.vector.VectorEnv`.
     """
     if (mode := settings.pop("vectorization_mode", "auto")) == "jit":
         return compile_envs(env_id, num_envs, **settings)

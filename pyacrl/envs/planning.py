@@ -1,7 +1,8 @@
 """Exact answers for a `Table`, by dynamic programming.
 
-`horizon` is the number of steps that count, such as an env's time limit; None means no limit.
-A policy is an action for each state, or [states, actions] probabilities.
+In each function, `gamma` is the discount. `horizon` is the number of steps that count, such as an
+env's time limit, and None means that there is no limit. A `policy` is an action for each state, or
+`[states, actions]` probabilities.
 """
 
 from collections.abc import Callable
@@ -20,14 +21,20 @@ _TOLERANCE = 1e-13
 
 @dataclass(frozen=True)
 class Solution:
-    expected_return: float  # of an episode
-    values: NumpyArray  # [states]
-    action_values: NumpyArray  # [states, actions]
-    policy: NumpyArray  # [states, actions] probabilities; with a horizon, those of the first step
+    """A policy and its exact values."""
+
+    expected_return: float
+    """The expected return of an episode."""
+    values: NumpyArray
+    """`[states]`, the expected return from each state."""
+    action_values: NumpyArray
+    """`[states, actions]`, the expected return after each action."""
+    policy: NumpyArray
+    """`[states, actions]` probabilities. With a horizon, they are those of the first step."""
 
 
 def solve(table: Table, gamma: float = 1.0, horizon: int | None = None) -> Solution:
-    """The best that any policy can do with the actions that the table's masks allow."""
+    """Finds the best policy among those that keep to the table's masks, and its values."""
     states = np.arange(table.states)
     penalty = 0 if table.action_masks is None else np.where(table.action_masks, 0, -np.inf)
     choices = np.zeros(table.states, np.int64)
@@ -46,7 +53,7 @@ def solve(table: Table, gamma: float = 1.0, horizon: int | None = None) -> Solut
 def evaluate(
     table: Table, policy: ArrayLike, gamma: float = 1.0, horizon: int | None = None
 ) -> Solution:
-    """What one policy achieves."""
+    """Finds the values of the given policy."""
     probabilities = _as_probabilities(table, policy)
     return _back_up(table, lambda _: probabilities, gamma, horizon)
 
@@ -54,7 +61,7 @@ def evaluate(
 def visits(
     table: Table, policy: ArrayLike, gamma: float = 1.0, horizon: int | None = None
 ) -> NumpyArray:
-    """The expected number of steps that an episode takes from each state, discounted."""
+    """Gives how many steps an episode is expected to take from each state, discounted."""
     flow = _as_probabilities(table, policy)[..., None] * _carried(table, gamma)
 
     def sweep(counts: NumpyArray) -> NumpyArray:

@@ -28,13 +28,26 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 
 
 class MlpPolicy(nn.Module):
-    """`trunk`, then `actor` and `critic`. The hidden layers are in the trunk if it is shared.
+    """The default network, an actor and a critic of fully connected layers.
 
-    Returns (logits, values) for discrete actions and (means, log_std, values) for a Box, and
-    (logits, means, log_std, values) for both together.
-    With `critic=False` there are no values. Where a Box lies far from [-1, 1], the actor's outputs
-    are stretched over it by `action_offset` and `action_scale`. With `critic_only`, the actor reads
-    `actor_columns` of an observation alone.
+    An agent builds one from its settings. Build your own to pretrain it, and pass it as `policy=`.
+    Its parts are `trunk`, `actor` and `critic`. The hidden layers are in the trunk if it is shared.
+
+    Where a Box of actions lies far from [-1, 1], the actor's outputs are stretched over it by the
+    buffers `action_offset` and `action_scale`.
+
+    Args:
+        observation_space: One env's.
+        action_space: One env's.
+        hidden: The widths of the hidden layers.
+        activation: `"tanh"`, `"relu"`, `"elu"`, `"silu"` or `"gelu"`.
+        shared: Actor and critic use the same hidden layers.
+        log_std_init: The log of the first standard deviation, for a Box of actions.
+        generator: Draws the first weights, which are orthogonal.
+        critic: False leaves the critic out, and so the values.
+        layer_norm: Put a `LayerNorm` before each activation.
+        critic_hidden: The widths of the critic's hidden layers, if they are not the actor's.
+        critic_only: Keys of a Dict observation that the actor never sees.
     """
 
     critic_only: tuple[str, ...] = ()
@@ -91,6 +104,13 @@ class MlpPolicy(nn.Module):
         self.trained_under: dict[str, Any] = {}
 
     def forward(self, observations: Tensor, with_critic: bool = True) -> tuple[Tensor, ...]:
+        """Runs the network on a float32 batch of observations, with indices one-hot encoded.
+
+        Returns:
+            `(logits, values)` for discrete actions, `(means, log_std, values)` for a Box, and
+                `(logits, means, log_std, values)` for both together. With `with_critic=False`
+                there are no values.
+        """
         features = self.trunk(flat(observations))
         actions, critic = self.act(features), self.critic if with_critic else None
         return actions if critic is None else (*actions, critic(features).squeeze(-1))

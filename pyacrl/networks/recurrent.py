@@ -34,7 +34,17 @@ CELLS: dict[str, Any] = {"lstm": nn.LSTMCell, "gru": nn.GRUCell, "mingru": MinGR
 
 
 class Recurrence(nn.Module):
-    """An LSTM, a GRU or a minGRU whose state is zeroed wherever an episode starts."""
+    """A recurrent layer for a module of your own. It forgets wherever an episode starts.
+
+    Args:
+        inputs: The width of its input.
+        size: The width of its output.
+        kind: `"lstm"`, `"gru"` or `"mingru"`.
+        generator: Draws the first weights.
+
+    Attributes:
+        state_size (int): The width of its state, which is twice `size` for an LSTM.
+    """
 
     def __init__(
         self, inputs: int, size: int, kind: str = "lstm", generator: torch.Generator | None = None
@@ -47,8 +57,16 @@ class Recurrence(nn.Module):
         self.state_size = 2 * size if self.is_lstm else size
 
     def forward(self, inputs: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
-        """From [steps * batch, inputs], time-major, [batch, state_size] and [steps, batch] bools
-        to [steps * batch, size] and the state after the last step."""
+        """Runs the layer over several steps of a batch of envs.
+
+        Args:
+            inputs: `[steps * envs, inputs]`, with all envs' first step first.
+            state: `[envs, state_size]`, from before the first step.
+            starts: `[steps, envs]` bools, True where the state is zeroed before that step.
+
+        Returns:
+            The outputs, `[steps * envs, size]`, and the state after the last step.
+        """
         parts, outputs = state.chunk(2 if self.is_lstm else 1, 1), []
         steps = inputs.unflatten(0, starts.shape).unbind()
         for step, goes_on in zip(steps, (~starts).unsqueeze(2).to(state.dtype), strict=True):

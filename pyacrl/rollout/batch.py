@@ -17,17 +17,27 @@ class Sequences(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """A minibatch of samples from a rollout. Each array has a row for each sample."""
+
     observations: Array
+    """What the policy saw. In an agent's `loss`, they are encoded as the network reads them."""
     actions: Array
+    """The actions that were taken. Discrete ones count from 0."""
     log_probs: Array
+    """The log-probability that each action had when it was taken."""
     values: Array
+    """The critic's estimates at that time."""
     advantages: Array
+    """The advantages, not yet standardised."""
     returns: Array
+    """The targets for the critic."""
     action_masks: Array | None = None
+    """Which actions were allowed, or None if there are no masks."""
     sequences: Sequences | None = None
+    """For a recurrent policy, how the observations make up sequences. Otherwise None."""
 
     def to(self, device: "str | torch.device") -> "Batch":
-        """The same as tensors on `device`, with no copy if that is where they are."""
+        """Gives the same minibatch as tensors on `device`. What is there already is not copied."""
         import torch
 
         def move(array: Array) -> Any:

@@ -26,11 +26,33 @@ _STEP_FIELDS = ("observations", "actions", *_SCALARS, *_FLAGS, *_OPTIONAL)
 
 
 class RolloutBuffer:
-    """`n_steps` steps of `num_envs` envs, allocated once.
+    """Storage for `n_steps` steps of `num_envs` envs, for a training loop of your own.
 
-    The cycle is `add` n_steps times, `compute_advantages`, `minibatches`, `clear`. Every field is
-    an attribute of shape [n_steps, num_envs, ...]: the storage itself, as a NumPy array on the CPU
-    or a tensor on a GPU. Observations and rewards are stored raw. Discrete actions count from 0.
+    Call `add` for each step, then `compute_advantages`, then `minibatches` once for each epoch, and
+    then `clear`. The memory is allocated once.
+
+    Every field is an attribute of shape `[n_steps, num_envs, ...]`: `observations`, `actions`,
+    `rewards`, `terminated`, `truncated`, `values`, `log_probs`, `final_values`, `valid`,
+    `advantages` and `returns`. Each is the storage itself, as a NumPy array on the CPU or a tensor
+    on a GPU. Observations and rewards are stored raw. Discrete actions count from 0.
+
+    Args:
+        n_steps: Steps of each env in a rollout.
+        num_envs: Envs that step together.
+        observation_space: One env's: a Box, Discrete or MultiBinary. Flatten any other first.
+        action_space: One env's: a float Box, Discrete, MultiDiscrete or MultiBinary.
+        gamma: The discount.
+        gae_lambda: The lambda of the generalised advantage estimates.
+        normalize_observations: Standardise observations by running statistics, in `encode` and in
+            minibatches.
+        normalize_rewards: Divide rewards by the running deviation of the discounted return.
+        action_masks: Store a mask with each step.
+        state_size: For pyacrl's own trainers: the size of a recurrent policy's state.
+        sequence_length: For pyacrl's own trainers: the steps between two stored states.
+        scores: For pyacrl's own trainers: also store the rewards from before any wrapper.
+        seed: Fixes the order of the minibatches.
+        device: Where the storage is: `"cpu"` or a CUDA device.
+        threads: The most CPU threads to use. By default, every core.
     """
 
     observations: Array
@@ -178,14 +200,17 @@ class RolloutBuffer:
 
     @property
     def full(self) -> bool:
+        """Whether the buffer holds all of its `n_steps` steps."""
         return self.position == self.n_steps
 
     @property
     def observation_mean(self) -> Array:
+        """The running mean of the observations, with `normalize_observations=True`."""
         return self._observation_moments()[0]
 
     @property
     def observation_variance(self) -> Array:
+        """The running variance of the observations, with `normalize_observations=True`."""
         return self._observation_moments()[1]
 
     @property
@@ -207,11 +232,26 @@ class RolloutBuffer:
         valid: Array | None = None,
         action_masks: Array | None = None,
     ) -> None:
-        """Stores one step of every env: what it saw, what it did and what came of it.
+        """Stores one step of every env. Each argument has a row for each env.
 
-        `final_values` is needed where an episode was truncated. `valid` is False for steps that
-        are not experience, such as the filler step of next-step autoreset. In mid-episode,
-        earlier steps take such a step's value in place of all that follows.
+        Args:
+            observations: What the envs showed before the step.
+            actions: What the policy did.
+            rewards: What the step paid.
+            terminated: Whether the step ended the episode for good.
+            truncated: Whether the episode was cut short after it, as by a time limit.
+            values: The critic's estimates for `observations`.
+            log_probs: The log-probabilities of `actions`.
+            final_values: Needed if an episode was truncated: the critic's estimate for the
+                observation at which it stopped.
+            valid: False for a step that must not be learnt from, such as the one that only resets
+                an env under next-step autoreset. If it falls inside an episode, the returns of the
+                earlier steps stop there, and its value stands in for the rest of the episode.
+            action_masks: `[num_envs, choices]`, if the buffer was made with `action_masks=True`.
+
+        Raises:
+            ValueError: A number is not finite, or an action is out of range or masked. Nothing is
+                stored then. On a GPU, this error comes from `compute_advantages`.
         """
         if self.full:
             raise RuntimeError(f"the buffer already holds {self.n_steps} steps: call clear() first")
@@ -255,7 +295,11 @@ class RolloutBuffer:
         return self.place.convert(value, dtype, shape, field)
 
     def compute_advantages(self, last_values: Array) -> None:
-        """Fills `advantages` and `returns`. `last_values` is the value after the last step."""
+        """Fills `advantages` and `returns` by GAE, once the buffer is full.
+
+        Args:
+            last_values: The critic's estimate for each env's observation after the last step.
+        """
         if not self.full or self._is_finished:
             held = "advantages already" if self.full else f"{self.position} of {self.n_steps} steps"
             raise RuntimeError(f"cannot compute advantages: the buffer holds {held}")
@@ -313,10 +357,15 @@ class RolloutBuffer:
     def minibatches(
         self, batch_size: int | None = None, *, encode: bool = False
     ) -> Iterator[Batch]:
-        """One epoch: every valid sample once, freshly shuffled, the last minibatch maybe short.
+        """Goes through the rollout once: every valid sample, in a fresh order.
 
-        A minibatch that takes everything is in stored order. Observations come as `encode` gives
-        them if that is asked for or if they are normalised, and otherwise as stored.
+        Args:
+            batch_size: Samples in a minibatch. The last one may be short. By default there is one
+                minibatch of everything, which is in stored order.
+            encode: Give observations as `encode` does. Normalised ones always come that way.
+
+        Returns:
+            The minibatches of one epoch. Read them before you call `clear`.
         """
         rows = self.valid_rows()
         count = self.n_steps * self.num_envs if rows is None else len(rows)
@@ -335,13 +384,17 @@ class RolloutBuffer:
         return batches()
 
     def encode(self, observations: Array) -> Array:
-        """A batch of observations as a network sees them: float32, one-hot or normalised."""
+        """Gives a batch of observations as a network should see them, as in minibatches.
+
+        The result is float32. Discrete observations are one-hot encoded, and others are normalised
+        if the buffer normalises. Use it for the network's input when acting.
+        """
         return self.normalizer.encoding(observations)
 
     def clear(self) -> None:
-        """Empties the buffer. A finished rollout's observations first join the running statistics.
+        """Empties the buffer, and adds a finished rollout's observations to the statistics.
 
-        So those statistics hold still from a rollout's first step to its last minibatch, and the
+        So the statistics hold still from a rollout's first step to its last minibatch, and the
         policy being updated sees the very inputs that it acted on.
         """
         if self._is_finished:

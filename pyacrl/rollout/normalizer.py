@@ -14,11 +14,16 @@ Add = Callable[[Array], None]  # merges a rollout into the moments that it is gi
 
 
 class Normalizer:
-    """Moments are a count, then means, then variances. What is not normalised has None."""
+    """An agent's running statistics of observations and rewards: `agent.normalizer`.
+
+    Training updates them by itself. Use these methods to set them from data of your own, or to
+    hold them still.
+    """
 
     def __init__(
         self, layout: Layout, place: Place, threads: int, observations: bool, rewards: bool
     ) -> None:
+        # Moments are a count, then means, then variances. What is not normalised has None.
         self.observation_moments = self.observation_scale = None
         self.return_moments = self.reward_scale = None
         if observations and not layout.is_binary:
@@ -49,11 +54,14 @@ class Normalizer:
         return self.observation_moments is not None and bool(self.observation_moments[0])
 
     def __call__(self, observations: Any) -> Array:
-        """A batch of observations, from the form that the env gives to what the network reads."""
+        """Turns a batch of observations, as the env gives them, into what the network reads."""
         return self.encoding(self._stored(observations))
 
     def fit(self, observations: Any) -> Self:
-        """Replaces the statistics of observations with those of this batch."""
+        """Replaces the statistics of observations with those of this batch, and returns itself.
+
+        A feature that never varies in the batch is shifted, but not scaled.
+        """
         moments = self._require("observations", self.observation_moments)
         if not len(stored := self._stored(observations)):
             raise ValueError("there are no observations to fit")
@@ -68,7 +76,11 @@ class Normalizer:
         return self._edited()
 
     def freeze(self, rewards: bool = False) -> Self:
-        """Holds the statistics of observations still, and with `rewards` the rewards' scale too."""
+        """Stops training from updating the statistics of observations, and returns itself.
+
+        Args:
+            rewards: Hold the scale of rewards still too.
+        """
         if rewards:
             self._require("rewards", self.return_moments)
         else:
@@ -77,11 +89,15 @@ class Normalizer:
         return self._edited()
 
     def unfreeze(self) -> Self:
+        """Lets training update all the statistics again, and returns itself."""
         self.frozen.update(observations=False, rewards=False)
         return self._edited()
 
     def copy_from(self, other: "Normalizer") -> Self:
-        """Takes the statistics of observations, and those of rewards if both have any."""
+        """Takes the statistics of another agent's or policy's normaliser, and returns itself.
+
+        Those of rewards are taken only if both normalise rewards.
+        """
         if not isinstance(other, Normalizer):
             raise TypeError(f"copy_from takes a normaliser such as agent.normalizer, not {other!r}")
         theirs, shapes = other.state_dict(), [x.encoding.layout.shape for x in (other, self)]

@@ -79,11 +79,16 @@ def _examples(agent: Agent[Any]) -> dict[str, Tensor]:
 
 
 def export_onnx(agent: Agent[Any], path: PathLike) -> None:
-    """Writes a model from a batch named `observation` to a batch named `action`.
+    """Writes an agent's greedy policy as an ONNX model. It needs the `onnx` extra.
 
-    Each array of a Dict or a Tuple is an input or an output of its own, such as
-    `observation.goal`. Masks add `action_mask`.
-    A recurrent policy adds `state` and `episode_start`, and gives `next_state`.
+    The model takes a batch named `observation` and gives a batch named `action`. The agent's own
+    normalisation is inside it. Each array of a Dict or a Tuple is an input or an output of its own,
+    such as `observation.goal`. Masks add the input `action_mask`. A recurrent policy adds the
+    inputs `state` and `episode_start`, and the output `next_state`.
+
+    Args:
+        agent: The trained agent.
+        path: The file to write.
     """
     extras.require("onnxscript", "onnx")
     greedy, examples = _Greedy(agent).eval(), _examples(agent)

@@ -47,16 +47,21 @@ def load_policy(
     device: str = "cpu",
     threads: int | None = None,
 ) -> "FrozenPolicy":
-    """The policy of a checkpoint, a run folder or an agent as it is now. It needs no env.
+    """Loads a trained policy by itself, to act with. It needs no env, and cannot be trained.
 
     Args:
-        best: Of a run folder, the best checkpoint and not the latest.
-        policy: A module of the saved shape, where that was your own. It is copied.
+        source: A checkpoint, a run folder, or an agent, whose present weights are copied.
+        best: Take a run folder's best checkpoint, and not its latest.
+        policy: A module of the saved shape, if the agent had one of your own. It is copied.
         encoder: The same, for an encoder of your own.
-        apply_wrapper: Whether to normalise observations as the env's wrapper did. By default it
-            does, and raises if that may not be all that the wrappers did.
-        seed: Of sampled actions.
-        threads: The most CPU threads for one large batch.
+        apply_wrapper: Whether to normalise observations as a wrapper of the env did in training.
+            By default it does, and raises if other wrappers may have changed them afterwards.
+        seed: Fixes the actions that `deterministic=False` samples.
+        device: Where a network that torch runs is put.
+        threads: The most CPU threads for one large batch. By default, every core.
+
+    Returns:
+        The policy, which can be copied, pickled and called from many threads.
     """
     if best and (isinstance(source, Agent) or Path(source).is_file()):
         raise ValueError("best=True picks from a run folder")
@@ -80,7 +85,17 @@ def load_policy(
 
 
 class FrozenPolicy:
-    """Any number of threads may call it. Copies share its weights, which nothing can change."""
+    """A trained policy whose weights cannot change. `pyacrl.load_policy` makes one.
+
+    Any number of threads may call it. Copies share its weights, and a pickle holds them.
+
+    Attributes:
+        observation_space (gymnasium.Space): That of one training env.
+        action_space (gymnasium.Space): That of one training env.
+        num_timesteps (int): The env steps that it was trained on.
+        wrapper (Callable | None): If a wrapper normalised the env's observations, a function that
+            does the same.
+    """
 
     def __init__(self, model: "_Model", seed: int | None, random: Random = None) -> None:
         self._model, self._thread = model, threading.local()
@@ -92,11 +107,12 @@ class FrozenPolicy:
 
     @property
     def engine(self) -> str:
+        """What runs the network: "fused", which is native code, or "torch"."""
         return "fused" if self._model.is_fused else "torch"
 
     @property
     def normalizer(self) -> Normalizer:
-        """A copy, such as for an agent's `copy_from`."""
+        """A copy of its statistics, such as to give to `agent.normalizer.copy_from`."""
         return self._model.new_normalizer()
 
     def predict(
@@ -107,7 +123,10 @@ class FrozenPolicy:
         action_masks: Any = None,
         episode_start: Any = False,
     ) -> Array:
-        """As `Agent.predict`. A recurrent policy has a memory for each thread and each copy."""
+        """Chooses the action for one observation or a batch, as `Agent.predict` does.
+
+        A recurrent policy has a separate memory for each thread and for each copy.
+        """
         memory = getattr(self._thread, "memory", None)
         actions, self._thread.memory = self._act(
             observation, deterministic, action_masks, episode_start, memory
@@ -123,7 +142,13 @@ class FrozenPolicy:
         action_masks: Any = None,
         episode_start: Any = False,
     ) -> tuple[Array, Array | None]:
-        """`predict` that remembers nothing. Pass None at first, and then the state that it gave."""
+        """Does what `predict` does, but leaves a recurrent policy's memory for you to keep.
+
+        Pass None as `state` at the start of an episode, and then the state of the call before.
+
+        Returns:
+            The action and the new state. The state is None if the policy has no memory.
+        """
         memory, size = None, self._model.state_size
         if state is not None and size:
             rows = HOST.cast(state, np.dtype("float32"), "state")
@@ -134,7 +159,7 @@ class FrozenPolicy:
         return actions, memory and memory.state
 
     def value(self, observation: Any, *, episode_start: Any = False) -> Array:
-        """As `Agent.value`."""
+        """Gives the critic's estimate for one observation or a batch, as `Agent.value` does."""
         model = self._model
         if not model.config.has_critic:
             raise TypeError(f"{model.tree['algorithm'].upper()} has no critic")

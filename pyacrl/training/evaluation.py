@@ -32,16 +32,23 @@ _NEEDS_ENV = "pass evaluate() an env of its own as env="
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
+    """The episodes that `Agent.evaluate` played."""
+
     returns: np.ndarray[Any, Any]
+    """Each episode's undiscounted return, in the env's own rewards."""
     lengths: np.ndarray[Any, Any]
-    info: dict[str, float] = field(default_factory=dict)  # means of the episodes' last infos
+    """Each episode's number of steps."""
+    info: dict[str, float] = field(default_factory=dict)
+    """The mean of each number in the episodes' last `info`."""
 
     @property
     def mean(self) -> float:
+        """The mean of the returns."""
         return float(self.returns.mean())
 
     @property
     def std(self) -> float:
+        """The standard deviation of the returns."""
         return float(self.returns.std())
 
     def __repr__(self) -> str:

@@ -32,35 +32,52 @@ class Score(Protocol):
 
 class _Figures(NamedTuple):
     steps: int
+    """Env steps so far, over all envs."""
     episodes: int
-    episode_return: (
-        float  # mean over the latest rollouts that hold 100 episodes, in the env's units
-    )
+    """Episodes that have ended so far."""
+    episode_return: float
+    """The mean return, in the env's own rewards, of the latest rollouts that hold 100 episodes."""
     episode_length: float
+    """The mean length of the same episodes."""
     policy_loss: float
+    """The actor's loss. Its size says little about how good the policy is."""
     value_loss: float
+    """The critic's mean squared error, in scaled rewards if rewards are normalised."""
     entropy: float
+    """How random the policy's actions are, in nats."""
     approx_kl: float
+    """An estimate of the KL divergence by which the update has moved the policy."""
     clip_fraction: float
+    """The share of samples whose probability ratio lay outside PPO's clip range."""
     explained_variance: float
-    grad_norm: float  # before clipping
-    updates: int  # optimiser steps in this iteration
+    """The share of the returns' variance that the critic predicts. 1 is perfect, and 0 useless."""
+    grad_norm: float
+    """The length of the gradient, before it is clipped."""
+    updates: int
+    """Optimiser steps in this iteration."""
     learning_rate: float
-    steps_per_second: float  # since this learn() call began
+    """The learning rate of the last of those steps."""
+    steps_per_second: float
+    """Env steps a second, since this `learn` call began."""
 
 
 class Metrics(_Figures):
-    """Losses are means over the update's minibatches. NaN means that there is nothing to report.
+    """What one iteration reports, as `agent.metrics` and to each callback.
 
-    It is a named tuple of numbers, with three attributes beside them.
+    It is a named tuple of numbers, with `info`, `logged` and `evaluation` beside them. Figures of
+    the update are means over its minibatches. NaN means that there is nothing to report, as for
+    `episode_return` before any episode has ended.
     """
 
-    info: Mapping[str, float] = MappingProxyType({})  # means of the latest episodes' last infos
-    logged: Mapping[str, float] = MappingProxyType({})  # means of what `log` was given
-    evaluation: Score | None = None  # if the policy was scored after this iteration
+    info: Mapping[str, float] = MappingProxyType({})
+    """The mean of each number in the last `info` of the latest episodes."""
+    logged: Mapping[str, float] = MappingProxyType({})
+    """The mean of each number that `Agent.log` was given in this iteration."""
+    evaluation: Score | None = None
+    """The `Evaluation`, if the policy was scored after this iteration. Otherwise None."""
 
     def scalars(self) -> dict[str, float]:
-        """Every number that there is to report, under the name of its column in the CSV."""
+        """Gives every number that is not NaN, under the name of its column in `metrics.csv`."""
         groups = {"": self._asdict(), "info/": self.info, "logged/": self.logged}
         if (score := self.evaluation) is not None:
             groups["eval/"] = {"return": score.mean, "length": float(score.lengths.mean())}
@@ -69,6 +86,7 @@ class Metrics(_Figures):
         return {name: value for name, value in named if not math.isnan(value)}
 
     def brief(self) -> str:
+        """Gives a short line of text with the steps, the return and a few of your own numbers."""
         words = [f"{self.steps:,} steps", f"return {self.episode_return:.1f}", *self._own(3)]
         return ", ".join(words)
 

@@ -18,18 +18,26 @@ from pyacrl.rollout.buffer import RolloutBuffer
 
 
 class Loss(NamedTuple):
-    """What to minimise, and the terms to report."""
+    """What an algorithm's `loss` returns. Each field is a tensor of one number."""
 
     total: Tensor
+    """What the optimiser minimises. The other fields are only reported."""
     policy: Tensor
+    """Reported as `policy_loss`."""
     value: Tensor
+    """Reported as `value_loss`."""
     entropy: Tensor
+    """Reported as `entropy`."""
     approx_kl: Tensor
+    """Reported as `approx_kl`. It is also what `target_kl` is compared with."""
     clip_fraction: Tensor
+    """Reported as `clip_fraction`."""
 
 
 class Optimizer:
     # So that assigning `lr`, or another `step`, raises and is not ignored.
+    """An agent's Adam or RMSprop: `agent.optimizer`. Change it through `Agent.configure`."""
+
     __slots__ = (
         *("parameters", "moved", "gradient", "first_moment", "second_moment", "steps", "join"),
         *("native_settings", "_names", "_buffer", "_eps", "_sizes", "_change", "_gradients"),
@@ -103,12 +111,12 @@ class Optimizer:
 
     @property
     def ent_coef(self) -> float | Tensor:
-        """This iteration's, and on a GPU a tensor, like `clip_range`."""
+        """The scheduled weight of the entropy bonus. On a GPU it is a tensor, like `clip_range`."""
         return self._ent_coef * _current(self._steering, 0)
 
     @property
     def clip_range(self) -> float | Tensor:
-        """This iteration's. On a GPU it is a tensor, so that a captured graph sees it change."""
+        """The scheduled clip range. On a GPU it is a tensor, so that a graph sees it change."""
         return _current(self._schedule, 1)
 
     def slots(self) -> fused.Slots:
@@ -126,7 +134,16 @@ class Optimizer:
     def step(
         self, loss: Loss, kl_limit: float = math.inf, only: list[nn.Parameter] | None = None
     ) -> bool:
-        """One clipped step down `loss.total`. False if it is known that the update has stopped."""
+        """Takes one step down the gradient of `loss.total`, clipped to `max_grad_norm`.
+
+        Args:
+            loss: Of one minibatch.
+            kl_limit: Once `loss.approx_kl` passes this, the rest of the update takes no step.
+            only: The parameters to move. By default, all of them.
+
+        Returns:
+            False if the update is known to have stopped, so that its loop can end.
+        """
         for parameter in self.parameters:
             parameter.grad = None
         loss.total.backward(inputs=only)

@@ -29,10 +29,16 @@ _RUN_OPTIONS = [each.name for each in dataclasses.fields(RunOptions) if each.nam
 
 
 class Population(Sequence[Member]):
-    """Agents that may differ in anything. It is a sequence of them.
+    """Several agents that train at once, each ending exactly as it would have alone.
 
-    Those that train in native code alone take a core each, `at_once` of them at most. The others
-    train in turn on the calling thread, since Python's lock and its global generators are shared.
+    It is a sequence of the agents. Those that train wholly in native code take a core each. The
+    others train in turn on the calling thread, since they share Python's lock and its global
+    random generators.
+
+    Args:
+        agents: They may differ in seed, settings, algorithm or env, but no two may share envs or
+            trainable weights.
+        at_once: The most agents that train at a time. By default, one for each core.
     """
 
     def __init__(self, agents: Iterable[Member], *, at_once: int | None = None) -> None:
@@ -66,13 +72,18 @@ class Population(Sequence[Member]):
         out: PathLike | None = None,
         **options: Any,
     ) -> Self:
-        """Each agent's own `learn`, which gets the other keywords too, but for `progress`.
+        """Trains every agent. One that fails holds up no other, and its error is raised at the end.
 
         Args:
-            callback: `callback(agent, metrics)` runs on the calling thread, while that agent
-                waits. False stops that agent alone.
-            out: A folder for each agent's run folder: `seed-N` if only their seeds differ, and
-                otherwise `agent-I`.
+            steps: More env steps for each agent. By default, each goes to its own `total_steps`.
+            callback: A function of the agent and its metrics, or a list of them. It runs on the
+                calling thread while that agent waits. False stops that agent alone.
+            out: A folder for the agents' run folders. They are named `seed-N` if only the seeds
+                differ, and otherwise `agent-I`.
+            **options: The other keywords of `Agent.learn`, apart from `progress`.
+
+        Returns:
+            The population itself.
         """
         checks.known_names("keyword", options, _RUN_OPTIONS)
         folders = {} if out is None else self._folders_in(Path(out))
@@ -88,11 +99,21 @@ class Population(Sequence[Member]):
         return self
 
     def train(self, training: Training, callback: MemberCallbacks = None) -> Self:
-        """`learn`, by a function of yours: `training(agent, callbacks)` passes those to `learn`."""
+        """Trains every agent by a function of yours, in place of a plain call of its `learn`.
+
+        Args:
+            training: It is called as `training(agent, callbacks)` for each agent, and must pass
+                that list of callbacks on to `agent.learn`.
+            callback: As for `learn`.
+
+        Returns:
+            The population itself.
+        """
         self._train(training, callback, self._at_once)
         return self
 
     def close(self) -> None:
+        """Closes every agent."""
         with contextlib.ExitStack() as closing:
             for agent in self:
                 closing.callback(agent.close)

@@ -35,6 +35,7 @@ class _Catalog(Mapping[str, EnvType]):
 
 @functools.cache
 def native_envs() -> Mapping[str, EnvType]:
+    """Gives a mapping whose keys are the ids of the native envs, your own C++ envs included."""
     compiled = {id: functools.partial(_built_in, id) for id in native.cpu().EnvType.built_in_ids()}
     own = {"DeathOvers-v0": lambda: _tabular("DeathOvers-v0", death_overs.table)}
     built_in: dict[str, Callable[[], EnvType]] = {**compiled, **grids(), **own}

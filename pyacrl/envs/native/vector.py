@@ -36,7 +36,10 @@ _FREE = (
 
 
 class NativeVectorEnv(DrivenVectorEnv):
-    """Made by `pyacrl.make_vec`. On a CUDA device it takes and returns tensors."""
+    """A `gymnasium.vector.VectorEnv` that steps in native code. `pyacrl.make_vec` makes one.
+
+    On a CUDA device it takes and returns tensors.
+    """
 
     own_names: frozenset[str] = frozenset()  # whose assignment is checked, once it is built
 
@@ -193,7 +196,7 @@ class NativeVectorEnv(DrivenVectorEnv):
         return observations, rewards, terminated, truncated, info
 
     def observe(self) -> Array:
-        """The observations of the present state."""
+        """Gives the observations of the present state, without a step."""
         self._require_running("observe")
         return self._restart(self.type.option_values({}), self.place.zeros(self.num_envs, BOOL))
 
@@ -221,7 +224,7 @@ class NativeVectorEnv(DrivenVectorEnv):
         vars(self)["keywords"] = self.keywords | keywords
 
     def settings(self) -> dict[str, Any]:
-        """The constructor's arguments, as data for JSON."""
+        """Gives the arguments with which `make_vec` makes the same batch, as data for JSON."""
         source = self._source
         return {
             "env_id": source if isinstance(source, str) else source.settings(),

@@ -13,12 +13,22 @@ _INT32 = np.dtype(np.int32)
 
 
 class Table:
-    """Action a in state s has outcome k with `probabilities[s, a, k]`.
+    """A finite Markov decision process, given as arrays.
 
-    `next_states`, `rewards` and `terminated` describe the outcomes. Each is one number, or has the
-    same three axes, of which any may have length 1. Without `next_states`, outcome k leads to
-    state k. An episode begins in state s with probability `start[s]`. The observation is the
-    state's index, or its row of `features`. `action_masks[s, a]` says which actions make sense.
+    `pyacrl.make_vec` runs it natively, and `pyacrl.envs.planning` solves it exactly.
+
+    Args:
+        probabilities: `[states, actions, outcomes]`. Action a in state s has outcome k with
+            `probabilities[s, a, k]`.
+        start: `[states]`, the probability that an episode begins in each.
+        rewards: What each outcome pays. It is one number, or has the same three axes as
+            `probabilities`, of which any may have length 1.
+        terminated: Whether each outcome ends the episode, in the same form.
+        next_states: Where each outcome leads, in the same form. By default, outcome k leads to
+            state k.
+        features: `[states, size]`, each state's observation. By default that is its index.
+        action_masks: `[states, actions]`, True for the actions that are allowed.
+        name: What to call the env in messages.
     """
 
     def __init__(
@@ -63,8 +73,13 @@ class Table:
 
     @classmethod
     def from_transitions(cls, transitions: Any, **others: Any) -> Self:
-        """From the form of Gymnasium's `P`: `transitions[s][a]` lists (probability, next state,
-        reward, terminated). The other keywords are the constructor's."""
+        """Makes a table from nested lists, in the form of the `P` of Gymnasium's toy text envs.
+
+        Args:
+            transitions: `transitions[s][a]` lists the outcomes of action a in state s, each as
+                `(probability, next state, reward, terminated)`.
+            **others: The constructor's other keywords, of which `start` is required.
+        """
         try:
             rows = [transitions[s] for s in range(len(transitions))]
             lists = [[list(row[a]) for a in range(len(row))] for row in rows]
@@ -83,7 +98,7 @@ class Table:
         )
 
     def settings(self) -> dict[str, Any]:
-        """The constructor's arguments, as data for JSON."""
+        """Gives the constructor's arguments, as data for JSON."""
         names = "probabilities start rewards terminated next_states features action_masks name"
         return {name: np.asarray(getattr(self, name)).tolist() for name in names.split()}
 

@@ -63,7 +63,7 @@ class AgentBase(Generic[ConfigType]):
         encoder: nn.Module | None = None,
         **settings: Any,
     ) -> None:
-        """Opens the envs and builds the network. Nothing is trained until you call `learn`.
+        """The constructor opens the envs and builds the network. It trains nothing.
 
         Args:
             env: A Gymnasium id, a function that makes an env, a single env or a vector env. A
