@@ -80,6 +80,13 @@ install_pyacrl() {
     --config-settings=build-dir="$build" "$@" "$root"
 }
 
+# As a user has it: with the CUDA module only where there is a card.
+install_for_this_machine() {
+  local cuda
+  cuda=$(has_nvidia_card && echo AUTO || echo OFF)
+  install_pyacrl train --config-settings=cmake.define.PYACRL_CUDA="$cuda"
+}
+
 # A .venv whose making was cut short has no pip.
 [[ -x $root/.venv/bin/python && -x $root/.venv/bin/pip ]] || make_venv
 export VIRTUAL_ENV="$root/.venv" PATH="$root/.venv/bin:$PATH"
