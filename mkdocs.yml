@@ -47,6 +47,7 @@ plugins:
           options:
             docstring_section_style: list
             docstring_options: {warn_missing_types: false}
+            filters: ["!^_"]
             heading_level: 2
             inherited_members: true
             line_length: 80

@@ -56,9 +56,9 @@ class Config:
     num_envs: int = 1
     """How many copies of the env step side by side."""
     vectorization_mode: Literal["auto", "sync", "async", "envpool", "jit"] = "auto"
-    """Where the envs run. sync keeps them in this process, async shares them among worker
-    processes, envpool takes EnvPool's, and jit compiles them. auto takes a native env if there is
-    one, and otherwise gives an id workers if they would be faster."""
+    """Where the envs run: sync in this process, async in worker processes, envpool in EnvPool.
+    jit compiles them.
+    auto takes a native env if there is one, and otherwise gives an id workers if that is faster."""
     env_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     """Keywords for the env's id or function: plain data, which a checkpoint keeps."""
     action_masks: bool = True
@@ -90,8 +90,8 @@ class Config:
     layer_norm: bool = False
     """Normalise each hidden layer's outputs before their activation."""
     log_std_init: float = 0.0
-    """The log of the standard deviation that continuous actions start with. If their bounds are far
-    from [-1, 1], the deviation's unit is half of their range."""
+    """The log of the standard deviation that continuous actions start with.
+    If their bounds are far from [-1, 1], the deviation's unit is half of their range."""
     normalize: bool = False
     """Normalise observations and rewards by running statistics."""
     normalize_observations: bool | None = None
@@ -399,8 +399,8 @@ class PPOConfig(RecurrentConfig):
     clip_range_vf: float | None = None
     """How far a value may move in one update and still lower the loss. None sets no limit."""
     target_kl: float | None = None
-    """An update stops once a minibatch's approximate KL passes 1.5 times this. An adaptive rate
-    aims at it instead, and stops nothing."""
+    """An update stops once a minibatch's approximate KL passes 1.5 times this.
+    An adaptive learning rate aims at it instead, and stops nothing."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
