@@ -128,6 +128,15 @@ def test_images(policy, observed):
     assert ours.engines == BY_TORCH and "images" in ours.fallbacks["update"]
 
 
+def test_a_hook_may_view_what_a_convolution_gives():
+    env = made(Box(0, 255, (3, 36, 36), np.uint8), Discrete(3))()
+    model, _ = build(pyacrl.sb3, "A2C", env, policy="CnnPolicy", n_steps=2)
+    layer, shapes = model.policy.features_extractor.cnn[0], []
+    layer.register_forward_hook(lambda _, __, out: shapes.append(out.view(len(out), -1).shape))
+    model.learn(4)
+    assert shapes[-1] == (4, 32 * 8 * 8)
+
+
 def hook_the_policy(model):
     model.policy.register_forward_hook(lambda _, __, out: (out[0], out[1] + 1, out[2]))
 

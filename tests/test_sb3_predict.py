@@ -44,6 +44,11 @@ def test_one_observation_or_a_batch(observed, acted):
             assert_predicts_as_its_policy(masked, space.sample(), action_masks=masks.squeeze())
 
 
+def test_an_image_is_transposed_as_sb3_does():
+    image = Box(0, 255, (4, 5, 3), np.uint8, seed=0)
+    assert_predicts_as_its_policy(model_of(image, VECTOR, normalize_images=False), image.sample())
+
+
 def test_it_is_fused_and_leaves_the_policy_as_sb3_does():
     model = model_of(VECTOR, VECTOR).learn(48)
     with torch.profiler.profile() as profile:

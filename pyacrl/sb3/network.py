@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.distributions import BernoulliDistribution
-from stable_baselines3.common.torch_layers import NatureCNN
 from torch import Tensor, nn
 
 from pyacrl.arrays import BOOL, Array
@@ -19,7 +18,7 @@ from pyacrl.networks.protocol import Outputs
 from pyacrl.rollout.batch import Batch
 from pyacrl.rollout.buffer import RolloutBuffer
 from pyacrl.sb3.buffer import each_array
-from pyacrl.sb3.policies import require_flat_inputs, require_stock_methods
+from pyacrl.sb3.policies import has_plain_convolutions, require_flat_inputs, require_stock_methods
 from pyacrl.sb3.stock import inspect_class, obstacle
 from pyacrl.spaces import Layout, action_layout, observation_layout
 
@@ -62,6 +61,7 @@ class PolicyNetwork(Network):
         encoding = self.storage.normalizer.encoding
         super().__init__(policy, encoding, actions, torch.device("cpu"), CONFIG)
         self._marks = self._measure()
+        self._convolves = has_plain_convolutions(policy)
         self.has_bits = isinstance(self._marks[0], BernoulliDistribution)
         self.twins: list[tuple[Tensor, Tensor]] = []  # arrays of a bit's logit, and their copies
         self.held_still: list[Array] = []  # the gradients of the zero logits
@@ -123,9 +123,7 @@ class PolicyNetwork(Network):
 
     def _through_layers(self, observations: Any) -> tuple[Outputs, Tensor]:
         """SB3's `forward` up to its distribution. Also gives the actor's last hidden layer."""
-        policy, tensors = self.policy, each_array(torch.as_tensor, observations)
-        if type(policy.features_extractor) is NatureCNN and len(tensors) > 1 and tensors.ndim == 4:
-            tensors = tensors.contiguous(memory_format=torch.channels_last)  # faster convolutions
+        policy, tensors = self.policy, each_array(self._tensor, observations)
         features, bodies = policy.extract_features(tensors), policy.mlp_extractor
         if policy.share_features_extractor:
             acting, valuing = bodies(features)
@@ -141,6 +139,11 @@ class PolicyNetwork(Network):
             variances = inputs.square() @ noise.get_std(log_stds).square() + noise.epsilon
             log_stds = 0.5 * variances.log()
         return Outputs(actions, log_stds, values), acting
+
+    def _tensor(self, array: Array) -> Tensor:
+        tensor = torch.as_tensor(array)
+        is_quicker = self._convolves and tensor.ndim == 4
+        return tensor.contiguous(memory_format=torch.channels_last) if is_quicker else tensor
 
     def _sample(self, t: int, outputs: Outputs, hidden: Tensor) -> None:
         storage, (means, log_stds, values, _) = self.storage, outputs

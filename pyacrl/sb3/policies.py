@@ -75,6 +75,14 @@ def require_flat_inputs(model: Any) -> None:
     fused.require_plain_modules(policy)
 
 
+def has_plain_convolutions(policy: Any) -> bool:
+    """If so, channels may come last in memory. A user's own code might `view` them as first."""
+    _, *layers = policy.modules()
+    homes = "torch.nn.", "stable_baselines3."
+    is_plain = all(type(x).__module__.startswith(homes) and not watch.is_patched(x) for x in layers)
+    return is_plain and nn.Conv2d in map(type, layers) and not watch.hooked_module(policy)
+
+
 def _with_maskable(module: Any, *names: str) -> list[type]:
     masked = contrib(module.__name__.rpartition(".")[2], *(f"Maskable{name}" for name in names))
     return [*(getattr(module, name) for name in names), *masked]

@@ -31,7 +31,11 @@ class Predictor:
 
     def _bind(self, model: Any) -> PolicyNetwork:
         network, policy = self._network, model.policy
-        if network is None or network.policy is not policy or network.has_changed():
+        if (
+            network is None
+            or network.policy is not policy
+            or (network.core and network.has_changed())
+        ):
             require_plain_weights(policy)
             self._network = network = PolicyNetwork(model, 1, 1, 1, is_exact=False)
             network.bind(None)  # which stands if there is no fusing it
