@@ -60,7 +60,7 @@ def draw(figure: Any, data: tuple[str, Any]) -> None:
     _example(data[0]).draw(figure, data[1])
 
 
-_DRAWN = {"death_overs": "matches", "estimator_variance": "critics"}
+_DRAWN = {"death_overs": "matches", "estimator_variance": "critics", "step_size": "panels"}
 SUITES = [
     Suite(
         "scores-examples",
