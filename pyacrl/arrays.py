@@ -28,7 +28,7 @@ def is_tensor(value: object) -> TypeGuard["torch.Tensor"]:
 
 def to_numpy(value: Any, name: str = "the array") -> np.ndarray[Any, Any]:
     """A numeric NumPy array, sharing memory where it can."""
-    if is_tensor(value):
+    if type(value) is not np.ndarray and is_tensor(value):
         is_odd_float = value.itemsize < 4 and value.is_floating_point()
         value = (value.float() if is_odd_float else value).numpy(force=True)
     try:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,13 +37,19 @@ class Part:
 
     def find(self, observations: Any) -> Any:
         try:
-            return functools.reduce(operator.getitem, self.path, observations)
+            for key in self.path:
+                observations = observations[key]
+            return observations
         except (LookupError, TypeError):
             raise ValueError(f"{self.name} is missing") from None
 
     def write(self, flat: Array, observations: Any, place: Place) -> None:
         """Fills its columns of `flat`, which are zeros so far."""
-        value, batch = self.find(observations), tuple(flat.shape[:-1])
+        value, batch = self.find(observations), flat.shape[:-1]
+        is_one_array = not batch and type(value) is type(flat) is np.ndarray
+        if is_one_array and (value.shape, value.dtype) == self._as_stored:
+            flat[self.begin : self.end] = value.ravel()
+            return
         is_index = self.ranges and not (batch or self.shape) and isinstance(value, int | np.integer)
         if is_index and int(value) in self.ranges[0]:  # ten times quicker than the arrays below
             flat[self.begin + int(value) - self.ranges[0].start] = 1
@@ -59,6 +64,10 @@ class Part:
         else:
             columns = place.convert(value, self.space.dtype, shape, self.name)
         flat[..., self.begin : self.end] = columns.reshape(*batch, self.end - self.begin)
+
+    @functools.cached_property
+    def _as_stored(self) -> tuple[Shape, Any] | None:
+        return None if self.ranges else (self.shape, self.space.dtype)
 
     @functools.cached_property
     def codes(self) -> Array:
@@ -98,6 +107,11 @@ class Layout:
         """Elements that are no choice. In a mixed action they come last, and all are float32."""
         is_mixed = self.choices and self.dtype == FLOAT32
         return self.size - len(self.components) if is_mixed or not self.choices else 0
+
+    @functools.cached_property
+    def firsts(self) -> Array:
+        """Where each component's choices begin."""
+        return np.array([begin for begin, _ in self.spans])
 
     @property
     def feature_shape(self) -> Shape:
@@ -220,6 +234,8 @@ class ActionDecoder:
 
     def __init__(self, space: Any, device: Any = None) -> None:
         self._space, parts = space, action_layout(space).parts
+        is_flat_dict = isinstance(space, spaces.Dict) and all(len(x.path) == 1 for x in parts)
+        self._keys = [*space] if is_flat_dict and len(parts) == len(space) else None
         self._parts = [(x.begin, x.end, _LeafDecoder(x.space, device)) for x in parts]
         self._whole = None if parts else _LeafDecoder(space, device)
 
@@ -239,7 +255,10 @@ class ActionDecoder:
         """Element i is env i's."""
         if self._whole is not None:
             return self._whole(actions)
-        return [nest(self._space, iter(own)) for own in zip(*self.arrays(actions), strict=True)]
+        rows = zip(*self.arrays(actions), strict=True)
+        if self._keys:  # five times quicker than `nest`
+            return [dict(zip(self._keys, own, strict=True)) for own in rows]
+        return [nest(self._space, iter(own)) for own in rows]
 
 
 class _LeafDecoder:
@@ -275,10 +294,14 @@ def likeliest(outputs: Array, allowed: Array | None, layout: Layout) -> Array:
     if layout.continuous:
         logits, means = outputs[:, : layout.choices], outputs[:, layout.choices :]
     if allowed is not None:  # an allowed action wins even with a logit of -inf
-        logits = library.where(allowed, logits.clip(min=_LOWEST), -math.inf)
+        finite = np.maximum(logits, _LOWEST) if library is np else logits.clip(min=_LOWEST)
+        logits = library.where(allowed, finite, -math.inf)
     if not layout.components:
         return logits.argmax(-1)
-    chosen = library.stack([logits[:, begin:end].argmax(-1) for begin, end in layout.spans], -1)
+    if (sizes := layout.components).count(sizes[0]) == len(sizes):
+        chosen = logits.reshape(logits.shape[0], len(sizes), sizes[0]).argmax(-1)
+    else:
+        chosen = library.stack([logits[:, begin:end].argmax(-1) for begin, end in layout.spans], -1)
     if not layout.continuous:
         return chosen
     return library.concatenate(

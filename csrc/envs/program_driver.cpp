@@ -125,12 +125,12 @@ void ProgramDriver::advance(const Step& step, Index env, PyacrlEnvCall& call) {
   call.truncated |= program.time_limit && elapsed >= program.time_limit;
   if (!call.terminated && !call.truncated) return;
   program.ended[env] = 1;
-  if (step.autoreset != Autoreset::same_step) return;
   const Index bytes = program.observation_bytes, infos = env * program.info_size;
+  tally_episode(program.tally, env, program.infos + infos, program.info_size, elapsed);
+  if (step.autoreset != Autoreset::same_step) return;
   std::memcpy(static_cast<char*>(step.final_observations) + env * bytes,
               static_cast<char*>(step.observations) + env * bytes, bytes);
   std::copy_n(program.infos + infos, program.info_size, program.final_infos + infos);
-  tally_episode(program.tally, env, program.infos + infos, program.info_size, elapsed);
   restart(env, step.observations);
 }
 

@@ -32,7 +32,9 @@ class EnvBatch(abc.ABC):
     place: Place = HOST  # of the arrays that `step` takes
     has_gaps = False  # a step may only reset an env, and is then no experience
     players = 1  # rows of each env; `width` and `copy` count envs, and `num_envs` counts rows
-    width = 1  # how many copies evaluation gains from stepping side by side
+    width = 1  # how many copies evaluation steps side by side
+    widest = 0  # or, where a seed is seen to decide an episode, as many as pay up to this
+    may_carry_on = False  # its envs are users' code, which may keep state from episode to episode
     core: Any = None  # lets kernels step it, and look its masks up in `mask_table`
     mask_table: tuple[Array, Array] | None = None
     make_copy: Callable[..., "EnvBatch"] | None = None  # takes count, seed and threads
@@ -79,6 +81,12 @@ class EnvBatch(abc.ABC):
         """Takes a policy's actions, and fills the other three rows.
 
         Returns where truncated episodes stopped, or None if there surely are none.
+        """
+
+    def rest(self, is_done: Array) -> None:  # noqa: B027
+        """Until the next reset, `step` may leave out those rows, and others as their games end.
+
+        That saves time, and an env that counts its resets sees only the ones that begin an episode.
         """
 
     def land_in(self, rows: Array) -> None:  # noqa: B027

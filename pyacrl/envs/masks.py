@@ -93,5 +93,4 @@ def allow_nothing(masks: Array, actions: Layout) -> Array:
     """For each row of host masks, whether some component of the action is left with no choice."""
     if not actions.components:
         return ~masks.any(-1)
-    firsts = np.cumsum((0, *actions.components[:-1]))
-    return ~np.logical_or.reduceat(masks, firsts, axis=-1).all(-1)
+    return ~np.logical_or.reduceat(masks, actions.firsts, axis=-1).all(-1)

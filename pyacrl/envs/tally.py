@@ -99,11 +99,13 @@ class HostedTally(Tally):
     def __init__(self, count: int) -> None:
         self._count, self._totals = count, Totals()
         self.steps_left: Array | None = None  # None for no limit
+        self.counts_down = False  # limits of zero or infinity stay as they are
         self._unread: dict[tuple[str, ...], Array] = {}  # sums and counts, which may be on a card
 
     def limit(self, steps: float | np.ndarray[Any, Any]) -> None:
         is_limited = isinstance(steps, np.ndarray) or steps < math.inf
         self.steps_left = np.full(self._count, steps, FLOAT64) if is_limited else None
+        self.counts_down = is_limited and bool(np.any((steps > 0) & (steps < math.inf)))
 
     def advance(self, ended: Array, place: Place) -> None:
         """After each step under a limit. An episode under way keeps one step in hand."""

@@ -19,6 +19,7 @@ from pyacrl.envs.batch import EnvBatch
 from pyacrl.envs.hosted.streams import seed_global_streams
 from pyacrl.envs.native.batch import NativeBatch
 from pyacrl.envs.opening import EnvLike, is_native, open_batch
+from pyacrl.envs.replay import Replay, replay
 from pyacrl.training.inference import Player, require_sound
 from pyacrl.training.metrics import Progress
 from pyacrl.training.trainer import Trainer
@@ -27,6 +28,8 @@ logger = logging.getLogger("pyacrl")
 
 _SILENCE = 3.0  # seconds before the first word of progress
 _ENDLESS = 100_000  # steps, where neither a time limit nor training shows longer episodes
+_FEW = 8  # episodes, under which it does not pay to find out whether more copies could play
+_ACTING = 20e-6  # seconds that a step costs, however few envs take it
 _NEEDS_ENV = "pass evaluate() an env of its own as env="
 
 
@@ -62,6 +65,7 @@ class Evaluator:
         self._trainer, self._progress, self._config, self._env = trainer, progress, config, env
         self._critic_only = trainer.learner.network.critic_only
         self._last_cut = math.inf, 0  # steps and episodes, when the training envs were last played
+        self._replay: Replay | None = None
 
     def __call__(
         self,
@@ -83,7 +87,7 @@ class Evaluator:
             ):
                 undo.enter_context(own_global_streams(seed, learner.network.device))
             with own.guarding_files() as has_files:
-                batch = self._open(env, episodes, seed)
+                batch = self._open(env, episodes, seed, has_files)
                 if shared := batch.identity & own.identity:
                     self._cut_episodes(is_learning)
                 else:
@@ -111,14 +115,37 @@ class Evaluator:
                 error.add_note(f"while evaluating on {batch.name}")
                 raise
 
-    def _open(self, env: EnvLike | None, episodes: int, seed: int) -> EnvBatch:
+    def _open(self, env: EnvLike | None, episodes: int, seed: int, has_files: bool) -> EnvBatch:
         own, threads = self._trainer.batch, self._config.threads
         if env is None or (env is self._env and own.make_copy is None):
             edits = [*map(repr, own.edits())] if own.core is None else []
-            width = own.num_envs // own.players if len(set(edits)) > 1 else own.width
+            if len(set(edits)) > 1:
+                width = own.num_envs // own.players
+            else:  # a trial would show in the envs' logs and films
+                is_watched = has_files or own.envs.render_mode is not None
+                width = own.width if is_watched else self._width(episodes, seed)
             return own.copy(min(episodes, width), seed, threads) or own
         count = min(episodes, NativeBatch.width if is_native(env, "auto") else 1)
         return open_batch(env, "auto", count, seed, threads, critic_only=self._critic_only)
+
+    def _width(self, episodes: int, seed: int) -> int:
+        """How many copies to play on. A number that depends on timings never changes a score."""
+        own, learner = self._trainer.batch, self._trainer.learner
+        # torch rounds a row differently in batches of different sizes.
+        widest = own.widest if learner.network.core is not None and episodes >= _FEW else 0
+        if not own.may_carry_on or min(episodes, max(own.width, widest)) == 1:
+            return own.width
+        if self._replay is None:
+            with own_global_streams(seed, learner.network.device):
+                self._replay = replay(own, seed, learner.buffer.is_masked)
+        if self._replay.carries_on:  # each copy would start from the same episode
+            return 1
+        if not (widest and self._replay.repeats):
+            return own.width
+        length = np.nan_to_num(getattr(self._progress.metrics, "episode_length", 0))
+        seconds = episodes * (length or own.time_limit or 100) * (self._replay.stepping + _ACTING)
+        # Making n copies takes n * making, and saves up to all but 1 / n of those seconds.
+        return int(np.clip(math.sqrt(seconds / self._replay.making), 1, widest))
 
     def _cut_episodes(self, is_learning: bool) -> None:
         """Playing the training envs themselves ends the episodes that they are in."""
@@ -205,7 +232,8 @@ def run_episodes(
         batch.reset(seed + first // players)
         playing, starts = np.arange(first, first + count) < episodes, np.ones(count, bool)
         random: Any = None if is_greedy else EpisodeNoise(seed + first, count)
-        batch.tally.limit(np.where(playing, math.inf, 0))
+        paid, taken = returns[first : first + count], lengths[first : first + count]
+        _leave_out(batch, playing)
         for step in range(max_steps):
             observations, masks = to_numpy(batch.observations), batch.masks
             require_sound(batch.observation_layout, observations)
@@ -217,15 +245,15 @@ def run_episodes(
             starts = ends if batch.fillers is None else ends | batch.fillers
             if batch.scores is not None:
                 rewards, ends = batch.scores, batch.game_ends
-            returns[first : first + count] += np.where(playing, rewards, 0)
-            lengths[first : first + count] += (
-                playing if batch.fillers is None else playing & ~batch.fillers
-            )
-            if (playing & ends).any():
+            np.add(paid, rewards, paid, where=playing)
+            if batch.fillers is not None:
+                taken -= playing & batch.fillers
+            if np.count_nonzero(ending := playing & ends):
+                taken[ending] += step + 1
                 playing &= ~ends
                 if not playing.any():
                     break
-                batch.tally.limit(np.where(playing, math.inf, 0))
+                _leave_out(batch, playing)
             if time.monotonic() - start > patience:
                 patience *= 2
                 done = min(first + count, episodes) - playing.sum()
@@ -243,6 +271,11 @@ def run_episodes(
         raise ValueError(f"{batch.name} gave a reward that is not finite in episode {episode}")
     info = {name: total / n for name, (total, n) in sorted(batch.tally.take().items())}
     return Evaluation(*_of_games(returns[:episodes], lengths[:episodes], players), info)
+
+
+def _leave_out(batch: EnvBatch, playing: Array) -> None:
+    batch.tally.limit(np.where(playing, math.inf, 0))
+    batch.rest(~playing)
 
 
 def _of_games(returns: Array, lengths: Array, players: int) -> tuple[Array, Array]:

@@ -54,7 +54,7 @@ class Player:
         memory = self._memory(len(observations), starts)
         raw_outputs, log_stds, state = self._network.outputs(self._placed(observations), memory)
         outputs = to_numpy(raw_outputs)
-        if np.isnan(outputs).any():
+        if np.count_nonzero(np.isnan(outputs)):
             raise ValueError("the policy's output is NaN")
         self._thread.state = state
         layout = self._network.actions
@@ -131,9 +131,10 @@ class Player:
 
 def require_sound(layout: Layout, observations: Array) -> None:
     start, end = layout.start, layout.start + layout.choices
-    if layout.choices and ((observations < start) | (observations >= end)).any():
+    if layout.choices and np.count_nonzero((observations < start) | (observations >= end)):
         raise ValueError("the observation is outside the observation space")
-    if layout.dtype.kind == "f" and not np.isfinite(observations).all():
+    # Counting takes a third of the time of `all` on one observation.
+    if layout.dtype.kind == "f" and np.count_nonzero(np.isfinite(observations)) < observations.size:
         raise ValueError("the observation is not finite")
 
 

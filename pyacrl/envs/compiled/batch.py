@@ -9,14 +9,15 @@ from pyacrl.arrays import FLOAT64, Array, Place
 from pyacrl.envs.batch import EnvBatch
 from pyacrl.envs.compiled.vector import CompiledVectorEnv
 from pyacrl.envs.masks import allow_nothing
-from pyacrl.envs.native.batch import DrivenBatch
+from pyacrl.envs.native.batch import NEXT_STEP, SAME_STEP, DrivenBatch
 
 
 class CompiledBatch(DrivenBatch):
     """It stays on the host."""
 
     envs: CompiledVectorEnv
-    width = 256
+    width = widest = 256
+    may_carry_on = True
 
     def __init__(self, envs: CompiledVectorEnv) -> None:
         super().__init__(envs)
@@ -39,7 +40,12 @@ class CompiledBatch(DrivenBatch):
         return self.mask_table[0]
 
     def reset(self, seed: int | None) -> None:
+        self._mode = SAME_STEP
         self.envs.restart(seed)
+
+    def rest(self, is_done: Array) -> None:
+        if self.num_envs == 1:  # it will be reset before it takes another step
+            self._mode = NEXT_STEP
 
     def resume(self) -> None:
         self.envs.program.require_current()

@@ -68,7 +68,7 @@ class HostedBatch(EnvBatch):
         except BaseException as error:
             self._fail(error)
             raise
-        if self.tally.steps_left is not None:
+        if self.tally.counts_down:
             self.tally.advance(terminated | truncated, self.place)
         return finals
 

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from pyacrl import machine
-from pyacrl.arrays import HOST, Array, Place
+from pyacrl.arrays import BOOL, HOST, Array, Place
 from pyacrl.envs import masks
 from pyacrl.envs.batch import EnvBatch
 from pyacrl.envs.hosted import logs
@@ -25,12 +25,18 @@ Env = gymnasium.Env[Any, Any]
 
 _REACH, _BREADTH = 8, 10_000  # of the search in `held_envs`
 _WEIGHED = 33  # envs that show how much memory each one takes
+_WIDEST = 32
+_GOES_ON, _IN_ITS_LAST_GAME, _RESTS = range(3)
 _LARGEST = float(np.finfo(np.float32).max)
 _NUMBERS = (float, int, np.float32)
 
 
 def name_of(env: Any) -> str:
     return str(getattr(getattr(env, "spec", None), "id", type(env).__name__))
+
+
+def stages_of(is_done: Array) -> Array:
+    return np.where(is_done, _RESTS, _IN_ITS_LAST_GAME).astype(np.uint8)
 
 
 def held_envs(make: object) -> set[int]:
@@ -74,6 +80,7 @@ class LocalBatch(HostedBatch):
     """Leaves the vector env's own `step` aside, which costs half as much as a MuJoCo step."""
 
     envs: LocalEnvs
+    may_carry_on = True
 
     def __init__(self, make: Callable[[], Env], count: int, first: int = 0, whole: int = 0) -> None:
         """It may be a part of a batch of `whole` envs, from number `first` on."""
@@ -95,9 +102,12 @@ class LocalBatch(HostedBatch):
         super().__init__(envs, name, made[0], taps if taps.is_needed else None)
         layout = self.observation_layout
         self._members = [(i, env, masks.single_method(env)) for i, env in enumerate(made)]
-        self.stepped = slice(None)  # the envs that `step` moves
+        self.stepped = slice(0, None)  # the envs that `step` moves
+        self.stages = np.zeros(count, np.uint8).data  # each env's, as `rest` sets them
+        self.widest = min(count, _WIDEST)
         self.observations, self.finals = np.zeros((2, count, *layout.shape), layout.dtype)
         self._plain = None if layout.parts else (layout.shape, layout.dtype)
+        self._plain_mask = (self.action_layout.choices,), BOOL
         self._decode, self._first, self._index = ActionDecoder(self.action_space), first, 0
         self.on_ending: Callable[[int, Numbers], None] = self.tally.add
 
@@ -142,20 +152,26 @@ class LocalBatch(HostedBatch):
         shape = self.num_envs, self.action_layout.choices
         self.masks = np.zeros(shape, bool) if reads_masks else None
 
+    def rest(self, is_done: Array) -> None:
+        self.stages[:] = stages_of(is_done).data
+
     def land_in(self, rows: Array) -> None:
         rows[...], self.observations = self.observations, rows
 
     def _reset(self, seed: int | None) -> None:
         for i, env, method in self._members:
-            self._index = i
+            self._index, self.stages[i] = i, _GOES_ON
             observation, info = env.reset(seed=None if seed is None else seed + i)
             self._observe(i, observation)
             self.gives_masks |= method is not None or masks.KEY in info
             self._mask(i, method, info)
+        self._require_choices(slice(0, None))
 
     def _step(self, actions: Array, rewards: Array, terminated: Array, truncated: Array) -> Array:
-        actions, finals = self._decode.each(actions), None
+        actions, finals, stages = self._decode.each(actions), None, self.stages
         for i, env, method in self._members[self.stepped]:
+            if stages[i] == _RESTS:
+                continue
             self._index = i
             observation, reward, ends, is_cut, info = env.step(actions[i])
             if not (isinstance(reward, _NUMBERS) and abs(float(reward)) < _LARGEST):
@@ -166,6 +182,10 @@ class LocalBatch(HostedBatch):
                 finals[i] = self.observation_layout.stored(observation, ())
             if ends or is_cut:
                 last = numbers_in(info)  # now, since the reset may fill the same dict
+                if self._scorer is None and stages[i] == _IN_ITS_LAST_GAME:
+                    stages[i] = _RESTS
+                    self.on_ending(i, last)
+                    continue
                 observation, info = env.reset()
                 if self._scorer is None or self._score_one(i, rewards[i], True, is_cut):
                     self.on_ending(i, last)
@@ -174,6 +194,7 @@ class LocalBatch(HostedBatch):
             self._observe(i, observation)
             if self.reads_masks or masks.KEY in info:
                 self._mask(i, method, info)
+        self._require_choices(self.stepped)
         return finals
 
     def _score_one(self, i: int, reward: float, has_ended: bool, is_cut: bool) -> bool:
@@ -197,8 +218,14 @@ class LocalBatch(HostedBatch):
             return
         if (mask := method() if method else info.get(masks.KEY)) is None:
             raise ValueError(NO_MASK)
-        self.masks[i] = mask = masks.as_bools(mask, self.action_layout, ())
-        if masks.allow_nothing(mask, self.action_layout):
+        is_ready = type(mask) is np.ndarray and (mask.shape, mask.dtype) == self._plain_mask
+        self.masks[i] = mask if is_ready else masks.as_bools(mask, self.action_layout, ())
+
+    def _require_choices(self, envs: slice) -> None:
+        if self.masks is None:
+            return
+        if np.count_nonzero(stuck := masks.allow_nothing(self.masks[envs], self.action_layout)):
+            self._index = envs.start + int(stuck.argmax())
             raise ValueError(f"the action mask of env {self.current} allows no action")
 
     def _fail(self, error: BaseException) -> None:

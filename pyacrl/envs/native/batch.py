@@ -11,6 +11,7 @@ from pyacrl.envs.native.driven import AUTORESET_MODES, DrivenVectorEnv
 from pyacrl.envs.native.vector import NativeVectorEnv
 
 SAME_STEP = AUTORESET_MODES.index(AutoresetMode.SAME_STEP)
+NEXT_STEP = AUTORESET_MODES.index(AutoresetMode.NEXT_STEP)
 _NOT_OF_THE_TASK = ("num_envs", "device", "threads", "render_mode", "autoreset_mode")
 
 
@@ -18,6 +19,7 @@ class DrivenBatch(EnvBatch):
     """Envs that the extension steps. They reset in the same step, whatever their own mode."""
 
     envs: DrivenVectorEnv
+    _mode = SAME_STEP
 
     def __init__(self, envs: DrivenVectorEnv) -> None:
         super().__init__(envs)
@@ -35,7 +37,7 @@ class DrivenBatch(EnvBatch):
 
     def step(self, actions: Array, rewards: Array, terminated: Array, truncated: Array) -> Array:
         outcome = rewards, terminated, truncated
-        self.core.step(SAME_STEP, True, actions, self.observations, self.finals, *outcome)
+        self.core.step(self._mode, True, actions, self.observations, self.finals, *outcome)
         return self.finals if self.place.is_gpu or truncated.any() else None
 
     def resume(self) -> None:

@@ -51,6 +51,7 @@ class PlayerBatch(EnvBatch):
     def __init__(self, games: EnvBatch) -> None:
         super().__init__(PlayerEnvs(games.envs))
         self.games, self.name, self.width = games, games.name, games.width
+        self.widest, self.may_carry_on = games.widest, games.may_carry_on
         self.players, self.is_owned = games.observation_space.shape[0], games.is_owned
         self.tally = _GameTally(games.tally, self.players)
         self.scores, self.game_ends = np.zeros(self.num_envs), np.zeros(self.num_envs, BOOL)
@@ -85,6 +86,9 @@ class PlayerBatch(EnvBatch):
         self.game_ends[:] = (is_over | is_cut).repeat(self.players)
         self._observe()
         return self._seen_in(rows) if truncated.any() else None
+
+    def rest(self, is_done: Array) -> None:
+        self.games.rest(is_done.reshape(-1, self.players).all(1))
 
     def end_rollout(self) -> None:
         self.games.end_rollout()

@@ -9,6 +9,7 @@ import numpy as np
 from pyacrl.arrays import Array
 from pyacrl.envs.batch import EnvBatch
 from pyacrl.envs.hosted.edits import Edits
+from pyacrl.envs.hosted.local import stages_of
 from pyacrl.envs.hosted.remote import RemoteBatch
 from pyacrl.envs.hosted.workers.sharing import SharedState
 from pyacrl.envs.hosted.workers.vector import WorkerEnvs
@@ -16,6 +17,7 @@ from pyacrl.envs.hosted.workers.vector import WorkerEnvs
 
 class WorkerBatch(RemoteBatch):
     envs: WorkerEnvs
+    may_carry_on = True
     shared: SharedState | None = None  # if the envs were to behave as they would in this process
     _first_seed: int | None = None  # of workers that have yet to start
     _landing: Array | None = None
@@ -55,6 +57,9 @@ class WorkerBatch(RemoteBatch):
 
     def follow(self, original: EnvBatch) -> None:
         self.envs.follow(original.edits())
+
+    def rest(self, is_done: Array) -> None:
+        self.envs.rows.stages[:] = stages_of(is_done)
 
     def land_in(self, rows: Array) -> None:
         self._landing = rows

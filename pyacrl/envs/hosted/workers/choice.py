@@ -26,6 +26,7 @@ MOST_ENVS = 1024  # since each may need a process
 _MOST_UNASKED = 64  # processes beyond the cores, for envs that wait
 # Seconds, for a batch and for each of its workers.
 _SIGNALS, _START = (40e-6, 2e-6), (0.2, 0.05)
+_FEWEST_COPIES = 4  # for evaluation, that repay starting workers
 _LEAST_GAIN = 1.25
 _IS_RESTING = contextvars.ContextVar("is_resting", default=False)
 
@@ -78,9 +79,17 @@ def where_it_pays(
             batch.gives_masks = cost.gives_masks
             batch.shared = sharing.SharedState(cost.classes).keep_settings(cost.marks or {})
             logger.info(f"{batch.name} steps in {workers} worker processes")
-            batch.width = LocalBatch.width  # its copies are made in this process
+            batch.width, batch.widest = LocalBatch.width, count  # so that it scores as they would
+            batch.make_copy = functools.partial(_copy, make, workers)
             return batch
     return LocalBatch(make, count)
+
+
+def _copy(make: Callable[[], Env], workers: int, count: int, seed: int, _: int | None) -> EnvBatch:
+    if count < _FEWEST_COPIES:
+        return LocalBatch(make, count).owned()
+    envs = WorkerEnvs(make, count, seed, _fewest(count, workers), AutoresetMode.DISABLED)
+    return WorkerBatch(envs).owned()
 
 
 def _plan(count: int, cores: int, steps: int, cost: trial.Cost) -> int:

@@ -84,6 +84,7 @@ class Member:
         batch, own = self.batch, self._own
         self._rows = rows = Rows(file, count, batch.observation_layout, batch.action_layout)
         batch.observations, batch.finals = rows.observations[own], rows.finals[own]
+        batch.stages = rows.stages[own].data
         if batch.scores is not None:
             batch.scores, batch.game_ends = rows.scores[own], rows.game_ends[own]
         ends = rows.terminated[own], rows.truncated[own]

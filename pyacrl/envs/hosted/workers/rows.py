@@ -42,6 +42,7 @@ class Rows:
         self.terminated, self.truncated, self.game_ends = self._map((3, count), BOOL)
         # Set at the first env that a worker has stepped, if it has sent any endings' numbers.
         self.has_endings = self._map((count,), BOOL).data
+        self.stages = self._map((count,), np.dtype(np.uint8))  # `LocalBatch`'s
         self.scores = self._map((count,), FLOAT64)
         self.masks = self._map((count, action.choices), BOOL)
 

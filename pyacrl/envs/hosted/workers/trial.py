@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyacrl.arrays import BOOL, FLOAT64, HOST, Array
+from pyacrl.arrays import BOOL, FLOAT64, HOST
 from pyacrl.envs.hosted.local import Env, LocalBatch
 from pyacrl.envs.hosted.streams import global_streams
 from pyacrl.envs.hosted.workers import sharing
 from pyacrl.envs.hosted.workers.member import Description
 from pyacrl.envs.hosted.workers.processes import Processes, send
-from pyacrl.spaces import likeliest
+from pyacrl.envs.replay import any_actions
 
 STEPS = 48
 QUICK_STEP = 20e-6  # seconds, under which workers never pay
@@ -117,17 +117,11 @@ def _play(batch: LocalBatch, seed: int, to_an_ending: bool = False) -> Cost:
     watch, random = Stopwatch(), np.random.default_rng(seed)
     rows, deadline = [np.zeros(1, x) for x in (FLOAT64, BOOL, BOOL)], time.monotonic() + _SECONDS
     while not watch.laps or (len(watch.laps) < STEPS and time.monotonic() < deadline):
-        watch.time(batch.step, _any_action(batch, random), *rows)
+        watch.time(batch.step, any_actions(batch, random), *rows)
     deadline += _SECONDS
     while to_an_ending and not (rows[1] | rows[2]) and time.monotonic() < deadline:
-        batch.step(_any_action(batch, random), *rows)
+        batch.step(any_actions(batch, random), *rows)
     return watch.cost(1)
-
-
-def _any_action(batch: LocalBatch, random: np.random.Generator) -> Array:
-    layout = batch.action_layout
-    actions = likeliest(random.normal(size=(1, layout.width)), batch.masks, layout)
-    return actions.astype(layout.dtype).reshape(1, *layout.shape)
 
 
 def _sleeps() -> int:
