@@ -2,6 +2,8 @@
 // a fixed order, so that the thread count changes no bit.
 #include "learn/learner.h"
 
+#include <optional>
+
 #include "learn/cpu/shard.h"
 #include "learn/epoch.h"
 #include "learn/optimizer.h"
@@ -57,6 +59,7 @@ class CpuLearner final : public Learner {
     Index samples = 0;
     network_.timer().run(executor, [&](const Executor& chosen) {
       samples = Learner::run_epochs(chosen, update);
+      take_deferred_step(chosen);
       return kPasses * samples;
     });
     network_.timer().end_iteration(executor);
@@ -67,6 +70,11 @@ class CpuLearner final : public Learner {
                         float* terms) override {
     reserve_spaces(executor, batch.size);
     const Index shards = count_shards(batch.size), tasks = shards * network_.tower_count();
+    // A tower that one thread takes whole steps as its next minibatch begins, in the same task.
+    // A caller who asks for the terms sums gradients over ranks, and needs each step at once.
+    defers_steps_ = !terms && shards == 1 && Index(network_.groups().size()) == tasks;
+    if (!defers_steps_) take_deferred_step(executor);
+    const std::optional<Descent> deferred = std::exchange(deferred_, {});
     const Rows<float> partials{partials_.reserve(executor, tasks * partial_stride_),
                                partial_stride_};
     const BatchScale scale = batch.scale(update);
@@ -85,6 +93,7 @@ class CpuLearner final : public Learner {
     run_tasks(executor, tasks, cost, [&](Index task, int worker) {
       [[maybe_unused]] const FlushSubnormals flush;
       const int tower = int(task / shards);
+      if (deferred) descend_group(tower, *deferred);
       const auto edge = [&](Index shard) {
         return least(round_up(batch.size * shard / shards, has_memory() ? 1 : 16), batch.size);
       };
@@ -124,13 +133,21 @@ class CpuLearner final : public Learner {
 
     Descent descent = Descent::plan(update.optimizer, *update.optimizer.steps += 1);
     descent.clip_to(update.optimizer.max_grad_norm, norm);
-    network_.each_group(executor, 0.6, [&](Index group) {
-      network_.each_chunk(group, [&](CpuTower& tower, const Chunk& chunk) {
-        descend_chunk(chunk, descent);
-        tower.pack(chunk);
-      });
-    });
+    deferred_ = descent;
+    if (!defers_steps_) take_deferred_step(executor);
     return true;
+  }
+
+  void take_deferred_step(const Executor& executor) {
+    if (const std::optional<Descent> descent = std::exchange(deferred_, {}))
+      network_.each_group(executor, 0.6, [&](Index group) { descend_group(group, *descent); });
+  }
+
+  void descend_group(Index group, const Descent& descent) {
+    network_.each_chunk(group, [&](CpuTower& tower, const Chunk& chunk) {
+      descend_chunk(chunk, descent);
+      tower.pack(chunk);
+    });
   }
 
   bool has_memory() const { return rollout_.sequences.state_size > 0; }
@@ -167,6 +184,8 @@ class CpuLearner final : public Learner {
   std::vector<Squares> squares_;   // of each group's gradient
   Scratch<float> partials_;
   Index partial_stride_ = 0;
+  bool defers_steps_ = false;
+  std::optional<Descent> deferred_;  // planned, and not yet taken
 };
 
 }  // namespace

@@ -63,10 +63,9 @@ class ShardPass {
     for (Index first = 0; first < count; first += kTileRows) {
       if (first % (4 * kTileRows) == 3 * kTileRows && executor_.interrupted()) break;
       const int rows = int(least(kTileRows, count - first));
-      for (int i = 0; i < rows; ++i) {
-        tower_.encode(space_, rollout_.observations, samples[first + i], i);
-        tile_.fetch(rollout_, tower_.head(), settings_, samples[first + i], i);
-      }
+      tower_.encode(space_, rollout_.observations, rows,
+                    [&](Index i) { return samples[first + i]; });
+      fetch(samples + first, rows);
       if (rollout_.samples() > kCachedSamples)
         look_ahead(samples + first + rows, least(kTileRows, count - first - rows));
       tower_.forward(space_, rows);
@@ -100,10 +99,14 @@ class ShardPass {
 
     for (Index tile = 0; tile < tiles; ++tile) {
       const Steps steps = steps_of(tile);
+      Index samples[kTileRows];
       each_row(steps, [&, row = steps.first_row()](int i, Index sample, bool) {
-        tower_.encode(space_, rollout_.observations, sample, row + i);
+        samples[i] = sample;
         space_.starts[row + i] = stored.episode_starts[sample];
       });
+      tower_.encode(
+          space_, rollout_.observations, steps.rows(), [&](Index i) { return samples[i]; },
+          steps.first_row());
       tower_.remember(space_, steps);
     }
     for (Index tile = tiles; tile-- > 0; is_first_tile_ = false) {
@@ -118,6 +121,15 @@ class ShardPass {
       tower_.backward(space_, steps.rows(), partial_, is_first_tile_);
       tower_.backward_through_time(space_, steps, tile + 1 == tiles, partial_, is_first_tile_);
     }
+  }
+
+  // From copies, so that the compiler can take the tests and the addresses out of the loop.
+  void fetch(const std::uint32_t* samples, int count) const {
+    const Rollout rollout = rollout_;
+    const HeadRows head = tower_.head();
+    const LossSettings settings = settings_;
+    const LossTile tile = tile_;
+    for (int i = 0; i < count; ++i) tile.fetch(rollout, head, settings, samples[i], i);
   }
 
   template <class Live>

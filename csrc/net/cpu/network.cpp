@@ -56,7 +56,7 @@ const float* CpuNetwork::run_tower(int worker, int index, const Forward& job, In
                                    Index count) {
   Workspace& space = workspace(worker, index);
   const CpuTower& tower = towers_[index];
-  for (Index i = 0; i < count; ++i) tower.encode(space, job.observations, first + i, i);
+  tower.encode(space, job.observations, count, [&](Index i) { return first + i; });
   if (const Index size = architecture().state_size) {
     const Recall& recall = job.recall;
     for (Index i = 0; i < count; ++i) {

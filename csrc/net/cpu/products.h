@@ -5,6 +5,7 @@
 #pragma once
 
 #include <array>
+#include <cstring>
 #include <utility>
 
 #include "pyacrl/lanes.h"
@@ -201,6 +202,20 @@ PYACRL_HD void for_lanes(Index count, const Body& body) {
   Index i = 0;
   for (; i + kFloats <= count; i += kFloats) body(Floats(), i);
   for (; i < count; ++i) body(float(), i);
+}
+
+// For short runs, where a call of memcpy or a vector loop's tail would be most of the time.
+PYACRL_HD void copy_floats(const float* from, Index count, float* to) {
+  const auto in_runs_of = [&]<Index kRun>() {
+    for (Index i = 0; i < count - kRun; i += kRun) std::memcpy(to + i, from + i, 4 * kRun);
+    std::memcpy(to + count - kRun, from + count - kRun, 4 * kRun);  // may overlap the one before
+  };
+  if (count >= 16)
+    in_runs_of.template operator()<16>();
+  else if (count >= 4)
+    in_runs_of.template operator()<4>();
+  else
+    to[0] = from[0], to[count / 2] = from[count / 2], to[count - 1] = from[count - 1];
 }
 
 }  // namespace pyacrl

@@ -34,14 +34,30 @@ class CpuTower {
   Index partial_size() const { return partial_size_; }
   std::unique_ptr<Workspace> make_workspace(const Executor&, Index rows) const;
 
-  void encode(Workspace& space, const void* observations, Index row, Index into) const {
+  // Observation row_of(i) becomes input `into` + i, for each i under `count`.
+  template <class RowOf>
+  void encode(Workspace& space, const void* observations, Index count, const RowOf& row_of,
+              Index into = 0) const {
+    const Encoding encoding = encoding_;  // which the stores cannot then touch
+    const Rows<float> inputs = space.inputs.from(into);
+    const auto each = [&](const auto& body) {
+      for (Index i = 0; i < count; ++i) body(row_of(i), i);
+    };
     if (looks_up_)
-      space.hot[into] = encoding_.hot(observations, row);
-    else if (tower_.columns.empty())
-      encoding_.encode(observations, row, 0, encoding_.features(), space.inputs[into]);
+      each([&](Index row, Index i) { space.hot[into + i] = encoding.hot(observations, row); });
+    else if (!tower_.columns.empty())
+      each([&](Index row, Index i) {
+        encoding.encode_columns(observations, row, tower_.columns.data(), 0, tower_.features(),
+                                inputs[i]);
+      });
+    else if (encoding.dtype == DType::f32 && !encoding.mean)
+      each([&, stored = static_cast<const float*>(observations)](Index row, Index i) {
+        copy_floats(stored + row * encoding.size, encoding.size, inputs[i]);
+      });
     else
-      encoding_.encode_columns(observations, row, tower_.columns.data(), 0, tower_.features(),
-                               space.inputs[into]);
+      each([&](Index row, Index i) {
+        encoding.encode(observations, row, 0, encoding.features(), inputs[i]);
+      });
   }
   // Through the layers after any memories, whose outputs it takes from `first_row` on.
   void forward(Workspace&, Index rows, Index first_row = 0) const;
