@@ -18,6 +18,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import pyacrl
 from pyacrl.envs.compiled.jit import fields
+from pyacrl.runs.saved import SavedAgent
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "envs"
 sys.path.append(str(EXAMPLES))
@@ -218,6 +219,19 @@ def test_the_commands_train_evaluate_and_record(run, tmp_path):
     assert run("eval run")[0] == 0
     assert run("record run --out film.gif --max-steps 5")[0] == 0
     assert (tmp_path / "film.gif").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("keywords", "episodes", "mode"),
+    [({}, 100, "sync"), ({}, 10**5, "jit"), ({"max_episode_steps": 9}, 100, "jit")],
+)
+def test_a_saved_agent_compiles_only_where_that_pays(keywords, episodes, mode, tmp_path):
+    settings = {"vectorization_mode": "jit", "env_kwargs": keywords, "n_steps": 128, "seed": 0}
+    agent = pyacrl.A2C("key_door:make", **settings).learn(256)
+    agent.save(tmp_path / "agent")
+    player = SavedAgent(tmp_path / "agent").player("key_door:make", episodes)
+    assert player.config.vectorization_mode == mode
+    assert player.evaluate(9).returns.tolist() == agent.evaluate(9).returns.tolist()
 
 
 def test_make_vec_names_its_modes():

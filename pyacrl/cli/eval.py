@@ -45,7 +45,7 @@ def _score_seeds(seeds: list[Path], options: argparse.Namespace, what: str) -> N
 
 def _play(options: argparse.Namespace) -> tuple[str, Any]:
     saved = open_checkpoint(options)
-    with contextlib.closing(saved.player(options.env)) as agent:
+    with contextlib.closing(saved.player(options.env, options.episodes)) as agent:
         play = {"seed": options.seed}
         if options.max_steps is not None:
             play["max_steps"] = options.max_steps

@@ -21,7 +21,7 @@ def main(arguments: Sequence[str]) -> None:
     path = output_path(options.out or saved.path_with(".gif"), (".gif", ".mp4"))
     from pyacrl.runs.video import record
 
-    with contextlib.closing(saved.player(options.env)) as agent:
+    with contextlib.closing(saved.player(options.env, options.episodes)) as agent:
         play = {"seed": options.seed, "deterministic": not options.stochastic}
         result = record(agent, path, options.episodes, max_steps, fps, **play)
     print(f"Wrote {path}: {result.lengths.sum():,} steps, mean return {result.mean:.5g}")

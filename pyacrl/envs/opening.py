@@ -36,6 +36,7 @@ from pyacrl.envs.players.supersuit import SuperSuitView, is_supersuit
 EnvLike = str | Env | Callable[[], Env] | Vector | TensorEnv
 Keywords = Mapping[str, Any]
 
+OF_COMPILED_BATCHES = {"autoreset_mode", "max_episode_steps", "threads"}  # keywords
 _NONE: Keywords = MappingProxyType({})
 # More than these take minutes to make. Native envs have no limit but memory.
 _MOST_ENVS, _MOST_WORKERS, _MOST_EMULATORS = 100_000, choice.MOST_ENVS, 4096
@@ -143,8 +144,7 @@ def compile_envs(env: str | Callable[..., Env], count: int, **keywords: Any) -> 
     if _takes_num_envs(env):
         raise ValueError("jit compiles a function that makes one env, and this one takes num_envs")
     require_makeable(env, "jit", count := checks.integer("num_envs", count))
-    names = keywords.keys() & {"autoreset_mode", "max_episode_steps", "threads"}
-    own = {name: keywords.pop(name) for name in names}
+    own = {name: keywords.pop(name) for name in keywords.keys() & OF_COMPILED_BATCHES}
     return CompiledVectorEnv(JitProgram(functools.partial(make_one, env, **keywords), count), **own)
 
 
