@@ -1,6 +1,6 @@
-"""Settings for an env that has no preset of its own, from its spaces and the step budget alone.
+"""Settings for an env that has no preset of its own, from its outline and the step budget alone.
 
-`python -m benchmarks.general` judges them.
+`python -m benchmarks scores-general` judges them.
 """
 
 import math
@@ -18,7 +18,6 @@ from pyacrl.spaces import action_layout, observation_parts
 TOTAL_STEPS = 1_000_000
 _ENVS = 8, 32  # the fewest and the most
 _LEAST_STEPS = 8  # of each env in a rollout
-_SHORT_EPISODE = 100  # steps
 _MOST_FLAT = 4096  # numbers in an image that an MLP learns from as well, and many times faster
 
 
@@ -53,9 +52,9 @@ def general_preset(algorithm: str, env: Outline, given: Mapping[str, Any]) -> di
     settings: dict[str, Any] = {"total_steps": total, **_SHARED, **for_actions, **recipe.settings}
     if algorithm == "vpg":  # whose weights take it only on request
         settings.pop("gae_lambda", None)
-    if 0 < env.time_limit < _SHORT_EPISODE and "gamma" in settings:
+    if env.short_limit and "gamma" in settings:
         # A far longer horizon would rest on the critic's guesses about what no episode reaches.
-        settings["gamma"] = max(1 - 2 / env.time_limit, 0.8)
+        settings["gamma"] = max(1 - 2 / env.short_limit, 0.8)
     settings |= _sizes(recipe, env, given, total)
     settings |= _for_images(env, given, settings["learning_rate"])
     if given.get("learning_rate_schedule", "linear") in ("linear", "cosine"):

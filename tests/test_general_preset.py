@@ -155,3 +155,20 @@ def test_a_bad_keyword_gets_the_constructor_s_error():
         PPO.from_preset(Still, total_steps="many")
     with pytest.raises(TypeError, match="env must be an id"):
         PPO.from_preset(3)
+
+
+@pytest.mark.parametrize(("length", "gamma"), [(30, 0.995), (12, 0.995), (31, 1 - 2 / 30)])
+def test_a_short_time_limit_lowers_gamma_only_where_it_cuts_episodes(length, gamma):
+    class Lasting(Still):
+        def reset(self, *, seed=None, options=None):
+            self.left = length
+            return super().reset()
+
+        def step(self, action):
+            self.left -= 1
+            return self.observation_space.low, np.random.random(), not self.left, False, {}
+
+    before = np.random.get_state()[1:3]
+    settings = preset("ppo", lambda: gymnasium.wrappers.TimeLimit(Lasting(), 30), {})
+    assert settings["gamma"] == gamma
+    np.testing.assert_equal(np.random.get_state()[1:3], before)

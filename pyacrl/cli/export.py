@@ -17,3 +17,5 @@ def main(arguments: Sequence[str]) -> None:
     with contextlib.closing(saved.player(saved.stand_in_env)) as agent:
         pyacrl.export_onnx(agent, path)
     print(f"Wrote {path}")
+    if "obs_rms" in saved.tree["wrappers"]:
+        print("It takes observations as the env's normalising wrapper gives them, not raw ones")

@@ -15,7 +15,7 @@ from pyacrl.records.folder import claim, require_unused
 from pyacrl.records.stopping import Stop, Stopped
 from pyacrl.runs.job import Job
 from pyacrl.runs.processes import stop_workers
-from pyacrl.runs.statistics import describe_interquartile_mean
+from pyacrl.runs.statistics import describe_interquartile_mean, interquartile_mean
 from pyacrl.runs.sweep import report
 from pyacrl.runs.sweep.plan import JOURNAL, Plan, held
 
@@ -106,6 +106,9 @@ def _judge(request: Request, winner: Job, folder: Path, stop: Stop) -> None:
     write_atomically(folder / SCORES, json.dumps(scores).encode())
     if isinstance(outcomes[0], Exception):
         raise outcomes[0]
+    means = [interquartile_mean(each) for each in outcomes if isinstance(each, list)]
+    if len(means) == 2 and means[0] <= means[1]:
+        print("The winner is no better. More --seeds or --eval-episodes would leave less to luck.")
     print(f"To train it: {shlex.join(['pyacrl', 'train', '--config', str(folder / BEST)])}")
 
 

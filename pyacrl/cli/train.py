@@ -90,6 +90,7 @@ def _introduce(request: Request, seeds: str, folder: Path, console: "Console") -
     source = "the tuned preset" if job.is_tuned else "the general preset"
     source = source if job.preset else "default settings"
     source = "the run's settings" if request.resumes or request.fork else source
+    source = f"{request.config} over {source}" if request.config else source
     console.print(f"{job.algo.upper()} on {job.env} with {source}, {seeds}")
     console.print(f"Run folder {folder}")
 

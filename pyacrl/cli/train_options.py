@@ -26,6 +26,7 @@ class Request(NamedTuple):
     resumes: bool
     trusts_env: bool  # the user named it, rather than the resumed folder
     fork: Path | None = None
+    config: Path | None = None
 
 
 def parse(arguments: Sequence[str], command: str = "train") -> Request:
@@ -76,7 +77,7 @@ def parse(arguments: Sequence[str], command: str = "train") -> Request:
     if job.preset and not job.is_tuned and not (early.resume or early.fork):
         given = {k: v for k, v in vars(job.settings).items() if k in {*asked, *named_options(rest)}}
         job = job.with_settings(**preset(job.algo, job.env, given) | given)
-    return Request(job, folder, bool(early.resume), trusts_env, early.fork)
+    return Request(job, folder, bool(early.resume), trusts_env, early.fork, early.config)
 
 
 def imports(job: Job) -> list[str]:
@@ -153,7 +154,7 @@ def _read(arguments: Sequence[str], job: Job) -> tuple[str, Job]:
     defaults = shown(**vars(job.settings) | {"env_kwargs": ""})
 
     def train(
-        env: str = "",
+        env: Annotated[str, tyro.conf.arg(metavar="ENV")] = "",
         /,
         settings: Annotated[shown, tyro.conf.arg(name="")] = defaults,  # type: ignore[valid-type]
         algo: Annotated[str, tyro.conf.arg(metavar=f"{{{','.join(CONFIGS)}}}")] = job.algo,

@@ -112,14 +112,14 @@ def _open(
         return _batch_of(pools.open_pool(env, count, threads, seed, **keywords)).owned()
     if (settings := _native_settings(env, mode, keywords)) is not None:
         return _batch_of(make_native(str(env), count, threads=threads, **settings)).owned()
-    sized = {"num_envs": count} if _takes_num_envs(env) else {}
+    sized = {"num_envs": count} if takes_num_envs(env) else {}
     make = functools.partial(make_one, env, with_state, **sized, **keywords)
     batch: EnvBatch
     held, other_logs = held_envs(make), logs.open_logs()
     try:
         if mode == "async":
             return choice.in_workers(make, None, count, seed, threads)
-        is_id, steps = isinstance(_named(env), str), steps if mode == "auto" else 0
+        is_id, steps = isinstance(named(env), str), steps if mode == "auto" else 0
         batch = choice.where_it_pays(make, is_id, count, seed, threads, steps)
     except _MadeABatch as made:
         if mode != "auto":
@@ -141,7 +141,7 @@ def compile_envs(env: str | Callable[..., Env], count: int, **keywords: Any) -> 
 
     if not (isinstance(env, str) or callable(env)):
         raise TypeError(f"only an id or a function that makes an env can be compiled, not {env!r}")
-    if _takes_num_envs(env):
+    if takes_num_envs(env):
         raise ValueError("jit compiles a function that makes one env, and this one takes num_envs")
     require_makeable(env, "jit", count := checks.integer("num_envs", count))
     own = {name: keywords.pop(name) for name in keywords.keys() & OF_COMPILED_BATCHES}
@@ -164,14 +164,14 @@ def _native_settings(env: object, mode: str, keywords: Keywords) -> dict[str, An
     return native_settings(env, keywords) if mode == "auto" and isinstance(env, str) else None
 
 
-def _takes_num_envs(env: str | Callable[..., Any]) -> bool:
-    function = _named(env)
+def takes_num_envs(env: str | Callable[..., Any]) -> bool:
+    function = named(env)
     with contextlib.suppress(TypeError, ValueError):  # an id, or a function with no signature
         return "num_envs" in inspect.signature(function).parameters  # type: ignore[arg-type]
     return False
 
 
-def _named(env: str | Callable[..., Env]) -> str | Callable[..., Env]:
+def named(env: str | Callable[..., Env]) -> str | Callable[..., Env]:
     """In `module:name`, the name is the module's env class or function, or an id it registers."""
     if isinstance(env, str) and ":" in env:
         module, _, name = env.partition(":")
@@ -194,7 +194,7 @@ def ready(env: Any) -> Vector | None:
 
 
 def make_one(env: str | Callable[..., Env], with_state: bool = False, /, **keywords: Any) -> Env:
-    if not isinstance(env := _named(env), str):
+    if not isinstance(env := named(env), str):
         if (envs := ready(one := env(**keywords))) is not None:
             raise _MadeABatch("the env function returns a whole batch", envs)
         if game.is_game(one):

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import random as random_module
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from pyacrl import checks
 from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, HOST, Array, to_numpy
 from pyacrl.config import Config
 from pyacrl.envs.batch import EnvBatch
-from pyacrl.envs.hosted.streams import seed_global_streams
+from pyacrl.envs.hosted.streams import own_streams
 from pyacrl.envs.native.batch import NativeBatch
 from pyacrl.envs.opening import EnvLike, is_native, open_batch
 from pyacrl.envs.replay import Replay, replay
@@ -177,14 +176,8 @@ def require_same_spaces(batch: EnvBatch, trained_on: EnvBatch) -> None:
 @contextlib.contextmanager
 def own_global_streams(seed: int, device: torch.device) -> Iterator[None]:
     """An env or a module that draws from them repeats its episodes, and leaves training's alone."""
-    states = random_module.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            seed_global_streams(seed)
-            yield
-    finally:
-        random_module.setstate(states[0])
-        np.random.set_state(states[1])
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), own_streams(seed):
+        yield
 
 
 class EpisodeNoise:
@@ -255,7 +248,7 @@ def run_episodes(
                     break
                 _leave_out(batch, playing)
             if time.monotonic() - start > patience:
-                patience *= 2
+                patience = 2 * (time.monotonic() - start)
                 done = min(first + count, episodes) - playing.sum()
                 logger.warning(
                     f"evaluating on {batch.name}: {done // players} of {episodes // players} "
