@@ -61,6 +61,14 @@ def test_autograd_on_a_whole_rollout_counts_against_the_memory(name, settings, m
     assert pyacrl.A2C("CartPole-v1", **shape).engine == "fused"
 
 
+def test_long_sequences_count_against_the_memory(monkeypatch):
+    monkeypatch.setattr(machine, "host_memory", lambda: 500 * 2**20)
+    shape = {"num_envs": 16, "n_steps": 10_000, "batch_size": 160_000, "recurrent": "lstm"}
+    with pytest.raises(MemoryError, match="sequences of 10,000 steps"):
+        pyacrl.PPO("CartPole-v1", sequence_length=10_000, device="cpu", threads=1, **shape)
+    assert pyacrl.PPO("CartPole-v1", device="cpu", threads=1, **shape).engine == "fused"
+
+
 def test_a_part_of_an_observation_that_cannot_be_used_is_named():
     space = Dict(image=Box(0, 1, (2,)), mission=Text(9))
     with pytest.raises(TypeError, match=r"Text.*\['mission'\].*FilterObservation"):

@@ -180,6 +180,8 @@ def require_minibatches(config: Config, learner: Learner, ranks: Ranks) -> None:
         ranks.share("batch_size", config.samples_per_step())
     if learner.unfused_because or isinstance(config, NPGConfig):
         _require_room_for_autograd(config, learner.network, learner.buffer, ranks.size)
+    elif learner.network.state_size and not learner.buffer.place.is_gpu:
+        _require_room_for_sequences(config, learner.network, learner.buffer)
 
 
 def _in_rows(config: Config, rows: int) -> Config:
@@ -266,3 +268,12 @@ def _require_room_for_autograd(
         size = buffer.nbytes + 4 * units * samples * (3 if is_natural else 2)
         what = f"an update on {samples:,} samples at once"
         place_of(network.device).require_memory(size, what)
+
+
+def _require_room_for_sequences(config: Any, network: Network, buffer: RolloutBuffer) -> None:
+    """Each thread keeps every step's gates and states, for up to 16 sequences at a time."""
+    length = min(config.sequence_length, config.n_steps)
+    rows = machine.thread_count(config.threads) * min(16 * length, config.samples_per_step())
+    units = sum(8 * getattr(module, "hidden_size", 0) for module in network.policy.modules())
+    size = buffer.nbytes + 4 * rows * (units + buffer.observation_layout.width)
+    HOST.require_memory(size, f"an update on sequences of {length:,} steps")
