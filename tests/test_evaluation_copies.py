@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete
 from pyacrl import A2C, machine
 from pyacrl.envs import replay
 from pyacrl.envs.hosted.workers import trial
-from pyacrl.training import evaluation
+from pyacrl.training import copies, evaluation
 
 SMALL = {"n_steps": 4, "hidden": (8,), "seed": 0, "device": "cpu", "num_envs": 6}
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -80,12 +80,12 @@ def played(monkeypatch):
         return run(batch, *rest)
 
     monkeypatch.setattr(evaluation, "run_episodes", noting)
-    monkeypatch.setattr(evaluation, "replay", lambda *x: replay.replay(*x)._replace(making=1e-9))
+    monkeypatch.setattr(copies, "replay", lambda *x: replay.replay(*x)._replace(making=1e-9))
     return found
 
 
 @pytest.mark.parametrize(
-    ("env", "settings", "copies"),
+    ("env", "settings", "count"),
     [
         (Walk, {}, 6),
         (Walk, {"vectorization_mode": "async"}, 6),
@@ -97,7 +97,7 @@ def played(monkeypatch):
         (Calendar, {"vectorization_mode": "jit"}, 1),
     ],
 )
-def test_a_score_is_that_of_one_env_playing_the_episodes_in_turn(env, settings, copies, played):
+def test_a_score_is_that_of_one_env_playing_the_episodes_in_turn(env, settings, count, played):
     agent = A2C(env, **SMALL, **settings)
     result = agent.evaluate(20, seed=5)
     returns, lengths, end = by_hand(agent, env(), 20, 5)
@@ -105,7 +105,7 @@ def test_a_score_is_that_of_one_env_playing_the_episodes_in_turn(env, settings, 
     np.testing.assert_allclose(result.returns, returns, rtol=1e-6)
     np.testing.assert_array_equal(result.lengths, lengths)
     assert result.info["x"] == pytest.approx(end)
-    assert played[0][0] == copies
+    assert played[0][0] == count
 
 
 def test_an_id_that_trains_in_workers_is_scored_in_workers(monkeypatch, played):
@@ -140,6 +140,25 @@ def test_a_copy_whose_episode_has_ended_takes_no_more_steps(mode, played, tmp_pa
 
 
 def test_envs_that_are_slow_to_make_get_few_copies(monkeypatch, played):
-    monkeypatch.setattr(evaluation, "replay", lambda *_: replay.Replay(True, False, 2.0, 1e-5))
+    monkeypatch.setattr(copies, "replay", lambda *_: replay.Replay(True, False, 2.0, 1e-5))
     A2C(Walk, **SMALL).evaluate(20)
     assert played == [(1, 0)]
+
+
+def far():
+    return gymnasium.wrappers.TimeLimit(Walk(), 99)
+
+
+def wrapped():
+    return gymnasium.wrappers.TransformReward(Walk(), lambda reward: 2 * reward)
+
+
+@pytest.mark.parametrize(("make", "count"), [(far, 20), (wrapped, 1), ("the user's own", 1)])
+def test_a_compiled_agents_eval_env_is_compiled_where_it_can_be(make, count, played):
+    own, scores = Walk(), []
+    make = make if callable(make) else lambda: own
+    agent = A2C(Walk, vectorization_mode="jit", **SMALL)
+    note = lambda metrics: scores.append(agent.evaluate(20, make, seed=5))  # noqa: E731
+    agent.learn(48, note, eval_every=24, eval_env=make, eval_episodes=20)
+    assert [each for each, _ in played] == [count] * 4
+    np.testing.assert_allclose(scores[-1].returns, by_hand(agent, make(), 20, 5)[0], rtol=1e-6)

@@ -26,9 +26,7 @@ class Outline(NamedTuple):
     action_space: Space
     num_envs: int | None = None  # None if there can be any number
     players: int = 1
-    short_limit: int = (
-        0  # a known time limit under `SHORT`, unless episodes end without it
-    )
+    short_limit: int = 0  # a known time limit under `SHORT`, unless episodes end without it
 
 
 def outline_of(env: EnvLike, mode: str, keywords: Keywords) -> Outline:

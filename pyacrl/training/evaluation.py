@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,10 +14,11 @@ from pyacrl import checks
 from pyacrl.arrays import BOOL, FLOAT32, FLOAT64, HOST, Array, to_numpy
 from pyacrl.config import Config
 from pyacrl.envs.batch import EnvBatch
-from pyacrl.envs.hosted.streams import own_streams
+from pyacrl.envs.compiled.jit.refusal import CompileError
+from pyacrl.envs.hosted.local import LocalBatch
 from pyacrl.envs.native.batch import NativeBatch
 from pyacrl.envs.opening import EnvLike, is_native, open_batch
-from pyacrl.envs.replay import Replay, replay
+from pyacrl.training.copies import Copies, own_global_streams
 from pyacrl.training.inference import Player, require_sound
 from pyacrl.training.metrics import Progress
 from pyacrl.training.trainer import Trainer
@@ -27,8 +27,6 @@ logger = logging.getLogger("pyacrl")
 
 _SILENCE = 3.0  # seconds before the first word of progress
 _ENDLESS = 100_000  # steps, where neither a time limit nor training shows longer episodes
-_FEW = 8  # episodes, under which it does not pay to find out whether more copies could play
-_ACTING = 20e-6  # seconds that a step costs, however few envs take it
 _NEEDS_ENV = "pass evaluate() an env of its own as env="
 
 
@@ -64,7 +62,8 @@ class Evaluator:
         self._trainer, self._progress, self._config, self._env = trainer, progress, config, env
         self._critic_only = trainer.learner.network.critic_only
         self._last_cut = math.inf, 0  # steps and episodes, when the training envs were last played
-        self._replay: Replay | None = None
+        self._copies = Copies(trainer.batch, trainer.learner, config.threads)
+        self._compiled: tuple[EnvLike | None, Copies | None] = None, None  # the last eval_env
 
     def __call__(
         self,
@@ -86,7 +85,7 @@ class Evaluator:
             ):
                 undo.enter_context(own_global_streams(seed, learner.network.device))
             with own.guarding_files() as has_files:
-                batch = self._open(env, episodes, seed, has_files)
+                batch = self._open(env, episodes, seed, has_files, is_learning)
                 if shared := batch.identity & own.identity:
                     self._cut_episodes(is_learning)
                 else:
@@ -114,37 +113,33 @@ class Evaluator:
                 error.add_note(f"while evaluating on {batch.name}")
                 raise
 
-    def _open(self, env: EnvLike | None, episodes: int, seed: int, has_files: bool) -> EnvBatch:
+    def _open(
+        self, env: EnvLike | None, episodes: int, seed: int, has_files: bool, is_learning: bool
+    ) -> EnvBatch:
         own, threads = self._trainer.batch, self._config.threads
         if env is None or (env is self._env and own.make_copy is None):
-            edits = [*map(repr, own.edits())] if own.core is None else []
-            if len(set(edits)) > 1:
-                width = own.num_envs // own.players
-            else:  # a trial would show in the envs' logs and films
-                is_watched = has_files or own.envs.render_mode is not None
-                width = own.width if is_watched else self._width(episodes, seed)
-            return own.copy(min(episodes, width), seed, threads) or own
+            return self._copies.open(episodes, self._usual_length, seed, has_files) or own
+        if env is self._compiled[0] and (copies := self._compiled[1]):
+            with contextlib.suppress(CompileError):  # the function has come to make another env
+                if batch := copies.open(episodes, self._usual_length, seed, has_files):
+                    return batch
         count = min(episodes, NativeBatch.width if is_native(env, "auto") else 1)
-        return open_batch(env, "auto", count, seed, threads, critic_only=self._critic_only)
+        batch = open_batch(env, "auto", count, seed, threads, critic_only=self._critic_only)
+        # What is played on the way is played often, which repays compiling it too.
+        is_like_own = self._config.vectorization_mode == "jit" and batch.name == own.name
+        if is_learning and is_like_own and env is not self._compiled[0] and _is_new(batch):
+            self._compiled = env, None
+            with contextlib.suppress(CompileError):
+                with contextlib.closing(open_batch(env, "jit", 1, seed, threads)) as original:
+                    self._compiled = env, Copies(original, self._trainer.learner, threads)
+                batch.close()
+                return self._open(env, episodes, seed, has_files, False)
+        return batch
 
-    def _width(self, episodes: int, seed: int) -> int:
-        """How many copies to play on. A number that depends on timings never changes a score."""
-        own, learner = self._trainer.batch, self._trainer.learner
-        # torch rounds a row differently in batches of different sizes.
-        widest = own.widest if learner.network.core is not None and episodes >= _FEW else 0
-        if not own.may_carry_on or min(episodes, max(own.width, widest)) == 1:
-            return own.width
-        if self._replay is None:
-            with own_global_streams(seed, learner.network.device):
-                self._replay = replay(own, seed, learner.buffer.is_masked)
-        if self._replay.carries_on:  # each copy would start from the same episode
-            return 1
-        if not (widest and self._replay.repeats):
-            return own.width
-        length = np.nan_to_num(getattr(self._progress.metrics, "episode_length", 0))
-        seconds = episodes * (length or own.time_limit or 100) * (self._replay.stepping + _ACTING)
-        # Making n copies takes n * making, and saves up to all but 1 / n of those seconds.
-        return int(np.clip(math.sqrt(seconds / self._replay.making), 1, widest))
+    @property
+    def _usual_length(self) -> float:
+        """Of an episode in training, or 0."""
+        return float(np.nan_to_num(getattr(self._progress.metrics, "episode_length", 0)))
 
     def _cut_episodes(self, is_learning: bool) -> None:
         """Playing the training envs themselves ends the episodes that they are in."""
@@ -160,8 +155,13 @@ class Evaluator:
         self._trainer.collector.restart()
 
     def _step_limit(self, batch: EnvBatch) -> int:
-        usual = getattr(self._progress.metrics, "episode_length", math.nan)
-        return int(max(_ENDLESS, batch.time_limit, 10 * np.nan_to_num(usual)))
+        return int(max(_ENDLESS, batch.time_limit, 10 * self._usual_length))
+
+
+def _is_new(batch: EnvBatch) -> bool:
+    """Whether it is a Python env that was just made, and that nobody watches."""
+    is_local = isinstance(batch, LocalBatch) and not batch.identity & batch.envs.borrowed
+    return is_local and batch.make_copy is not None and not batch.envs.render_mode
 
 
 def require_same_spaces(batch: EnvBatch, trained_on: EnvBatch) -> None:
@@ -171,13 +171,6 @@ def require_same_spaces(batch: EnvBatch, trained_on: EnvBatch) -> None:
 
     if sizes(batch) != sizes(trained_on):
         raise ValueError(f"the spaces of {batch.name} differ from those of {trained_on.name}")
-
-
-@contextlib.contextmanager
-def own_global_streams(seed: int, device: torch.device) -> Iterator[None]:
-    """An env or a module that draws from them repeats its episodes, and leaves training's alone."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), own_streams(seed):
-        yield
 
 
 class EpisodeNoise:

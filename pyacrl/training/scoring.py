@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable
 
 from pyacrl.envs.opening import EnvLike, open_batch
-from pyacrl.training.evaluation import Evaluation, own_global_streams, require_same_spaces
+from pyacrl.training.copies import own_global_streams
+from pyacrl.training.evaluation import Evaluation, require_same_spaces
 from pyacrl.training.loop import Loop
 from pyacrl.training.metrics import Metrics, Progress
 from pyacrl.training.ranks import Ranks
