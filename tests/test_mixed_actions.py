@@ -112,8 +112,7 @@ def test_every_way_of_stepping_gives_the_same_run():
     assert torch.equal(train(Thermostat, num_envs=4, vectorization_mode="async"), expected)
     assert torch.equal(train(SyncVectorEnv([Thermostat] * 4, autoreset_mode="SameStep")), expected)
     assert torch.equal(train(DummyVecEnv([Thermostat] * 4)), expected)
-    with pytest.raises(TypeError, match="Dict or a Tuple of actions, cannot be compiled"):
-        pyacrl.A2C(Thermostat, vectorization_mode="jit")
+    assert torch.equal(train(Thermostat, num_envs=4, vectorization_mode="jit"), expected)
 
 
 def test_an_own_module_returns_logits_means_and_spreads():

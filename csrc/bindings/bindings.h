@@ -30,6 +30,7 @@ struct BoundEnvs : Bound {
     Index count, observation_size;
     DType observation_dtype;
     int action_choices, action_size;
+    DType action_dtype;
     int state_size;  // 0 if the state is opaque
   } shape;
   const double* fault;

@@ -42,9 +42,13 @@ std::unique_ptr<BoundKernelEnvs> make_envs(const BoundEnvType& bound,
       arrays.get<double>(tally, "tally", Index(count) * (1 + 2 * type->info_size))};
   envs->batch = type->make(to_numbers(keywords, type->description.keywords), state);
   const DType dtype = type->observation_classes ? DType::i64 : DType::f32;
-  envs->shape = {
-      count,           type->observation_size, dtype, type->action_choices, type->action_size,
-      type->state_size};
+  envs->shape = {count,
+                 type->observation_size,
+                 dtype,
+                 type->action_choices,
+                 type->action_size,
+                 type->action_choices ? DType::i64 : DType::f32,
+                 type->state_size};
   envs->fault = state.fault;
   return envs;
 }
@@ -75,7 +79,7 @@ bool step(BoundEnvs& envs, int autoreset, bool sampled, py::handle actions, py::
   Step step{};
   step.autoreset = Autoreset(autoreset);
   step.sampled = sampled;
-  if (envs.shape.action_choices > 0)
+  if (envs.shape.action_dtype == DType::i64)
     step.actions = call.get<const std::int64_t>(actions, "actions", count * envs.shape.action_size);
   else
     step.actions = call.get<const float>(actions, "actions", count * envs.shape.action_size);

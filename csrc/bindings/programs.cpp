@@ -12,10 +12,13 @@ struct BoundProgramEnvs : BoundEnvs {
   ProgramDriver& driver() { return static_cast<ProgramDriver&>(*batch); }
 };
 
-std::unique_ptr<BoundProgramEnvs> make_envs(
-    std::uintptr_t reset, std::uintptr_t step, std::uintptr_t constants, int count, int time_limit,
-    int threads, Index observation_size, const std::string& observation_dtype, int action_choices,
-    int action_size, bool rounds_actions, int info_size, const py::dict& named, py::object raise) {
+std::unique_ptr<BoundProgramEnvs> make_envs(std::uintptr_t reset, std::uintptr_t step,
+                                            std::uintptr_t constants, int count, int time_limit,
+                                            int threads, Index observation_size,
+                                            const std::string& observation_dtype,
+                                            int action_choices, int action_size, bool float_actions,
+                                            bool rounds_actions, int info_size,
+                                            const py::dict& named, py::object raise) {
   require(reset && step, "a program needs the addresses of its reset and its step");
   require(count > 0 && time_limit >= 0, "count must be positive and time_limit not negative");
   require(observation_size > 0 && action_choices >= 0 && action_size > 0 && info_size >= 0,
@@ -36,6 +39,7 @@ std::unique_ptr<BoundProgramEnvs> make_envs(
   program.observation_bytes = observation_size * size_of(dtype);
   program.action_choices = action_choices;
   program.action_size = action_size;
+  program.float_actions = float_actions;
   program.rounds_actions = rounds_actions;
   program.info_size = info_size;
   bind(program.state_addresses, "state_addresses", count);
@@ -48,7 +52,13 @@ std::unique_ptr<BoundProgramEnvs> make_envs(
   bind(program.elapsed, "elapsed", count);
   bind(program.ended, "ended", count);
   bind(program.fault, "fault", 1);
-  envs->shape = {count, observation_size, dtype, action_choices, action_size, 0};
+  envs->shape = {count,
+                 observation_size,
+                 dtype,
+                 action_choices,
+                 action_size,
+                 float_actions ? DType::f32 : DType::i64,
+                 0};
   envs->fault = program.fault;
   const auto raise_in_python = [raise = py::handle(envs->raise)](Index env, std::int32_t code) {
     const py::gil_scoped_acquire gil;
@@ -71,8 +81,8 @@ void bind_programs(py::module_& module) {
   py::class_<BoundProgramEnvs, BoundEnvs>(module, "ProgramEnvs", py::module_local())
       .def(py::init(&make_envs), py::kw_only(), "reset"_a, "step"_a, "constants"_a, "count"_a,
            "time_limit"_a, "threads"_a, "observation_size"_a, "observation_dtype"_a,
-           "action_choices"_a, "action_size"_a, "rounds_actions"_a, "info_size"_a, "arrays"_a,
-           "raise_error"_a)
+           "action_choices"_a, "action_size"_a, "float_actions"_a, "rounds_actions"_a,
+           "info_size"_a, "arrays"_a, "raise_error"_a)
       .def("reset", reset);
 }
 

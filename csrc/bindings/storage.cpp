@@ -45,7 +45,7 @@ Envs BoundStorage::take_envs(Arrays& call, const BoundNetwork& network, BoundEnv
               shape.observation_dtype == rollout.encoding.dtype &&
               shape.action_choices == rollout.action_choices &&
               shape.action_size == rollout.action_size &&
-              (rollout.action_choices == 0 || rollout.continuous_size() == 0),
+              shape.action_dtype == rollout.action_dtype(),
           "the envs do not fit the storage");
   arrays.require_same_device(envs.arrays);
   return {*envs.batch, envs.observations(call, observations, "observations"),

@@ -17,7 +17,7 @@ ProgramDriver::ProgramDriver(const Program& program, Raise raise)
     : EnvStepper(kGuessedNanoseconds),
       program_(program),
       raise_(std::move(raise)),
-      clipped_(program.action_choices ? 0 : program.count * program.action_size),
+      clipped_(program.float_actions ? program.count * program.action_size : 0),
       codes_(program.count),
       reset_cost_(kGuessedNanoseconds) {}
 
@@ -69,7 +69,7 @@ void ProgramDriver::check(const Step& step, Index env) const {
   }
   bool is_legal = true;
   for (Index k = 0, at = env * program_.action_size; k < program_.action_size; ++k, ++at) {
-    if (program_.action_choices) {
+    if (!program_.float_actions) {
       const double choice = double(static_cast<const std::int64_t*>(step.actions)[at]);
       is_legal &= choice >= program_.action_low[k] && choice <= program_.action_high[k];
     } else {
@@ -81,7 +81,7 @@ void ProgramDriver::check(const Step& step, Index env) const {
 
 const void* ProgramDriver::action(const Step& step, Index env) {
   const Index at = env * program_.action_size;
-  if (program_.action_choices) return static_cast<const std::int64_t*>(step.actions) + at;
+  if (!program_.float_actions) return static_cast<const std::int64_t*>(step.actions) + at;
   for (int k = 0; k < program_.action_size; ++k) {
     const double raw = static_cast<const float*>(step.actions)[at + k];
     // A broken policy's NaN is the audit's to report, and must not be blamed on the env.

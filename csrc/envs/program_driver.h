@@ -17,6 +17,7 @@ struct Program {
   int action_choices, action_size;  // as a Rollout's
   // [action_size]. For discrete actions, the first and last choice of each component.
   const double *action_low, *action_high;
+  bool float_actions;   // if any component is continuous
   bool rounds_actions;  // for a Box of integers
   Index info_size;
   std::uint8_t* masks;          // [count, action_choices], or null

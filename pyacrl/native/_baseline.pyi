@@ -153,6 +153,7 @@ class ProgramEnvs(Stepper):
         observation_dtype: str,
         action_choices: int,
         action_size: int,
+        float_actions: bool,
         rounds_actions: bool,
         info_size: int,
         arrays: dict[str, _Array],

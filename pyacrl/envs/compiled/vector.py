@@ -15,12 +15,13 @@ from gymnasium.vector.utils import iterate
 from pyacrl import checks, machine, native
 from pyacrl.arrays import BOOL, FLOAT64, HOST, Array, to_numpy
 from pyacrl.envs.compiled import views
+from pyacrl.envs.compiled.actions import action_bounds, joined
 from pyacrl.envs.compiled.program import Program, State
 from pyacrl.envs.native.driven import AUTORESET_MODES, DrivenVectorEnv, parse_mode, parse_time_limit
 from pyacrl.envs.native.infos import final_info
 from pyacrl.envs.native.seeding import seed_from, seed_words
 from pyacrl.envs.tally import RowTally
-from pyacrl.spaces import Layout, Space, action_layout, observation_layout
+from pyacrl.spaces import action_layout, observation_layout
 
 _STEPS_A_LOOK = 256  # a look at the constants may cost as much as several small steps
 _PROGRAM = "program."  # before the names of its own state
@@ -135,6 +136,8 @@ class CompiledVectorEnv(DrivenVectorEnv):
             self._require_running("step")
         if not self.move_count % _STEPS_A_LOOK:
             self.program.require_current()
+        if self._acted.parts:
+            actions = joined(actions, self._acted, self.num_envs)
         actions = HOST.convert(actions, self._acted.dtype, self._action_shape, "actions")
         if self._action_start is not None:
             actions = actions.reshape(self._action_shape) - self._action_start
@@ -236,7 +239,7 @@ class CompiledVectorEnv(DrivenVectorEnv):
 
     def _make_core(self) -> None:
         program, space = self.program, self.single_action_space
-        low, high = _action_bounds(space, self._acted)
+        low, high = action_bounds(space)
         arrays = {
             "state_addresses": np.array(program.state_addresses, np.uint64).view(np.int64),
             "action_low": low,
@@ -256,7 +259,8 @@ class CompiledVectorEnv(DrivenVectorEnv):
             observation_dtype=self.rows.dtype.name,
             action_choices=self._acted.choices,
             action_size=self._acted.size,
-            rounds_actions=np.dtype(space.dtype).kind != "f",
+            float_actions=self._acted.continuous > 0,
+            rounds_actions=isinstance(space, spaces.Box) and np.dtype(space.dtype).kind != "f",
             info_size=len(program.info_paths),
             arrays=arrays | self._arrays(),
             raise_error=functools.partial(_raise, program),  # which also keeps its memory alive
@@ -267,10 +271,3 @@ def _raise(program: Program, index: int, code: int) -> NoReturn:
     error = program.error(index, code)
     error.add_note(f"in env {index} of {program.name}")
     raise error
-
-
-def _action_bounds(space: Space, layout: Layout) -> tuple[Array, Array]:
-    """Of each component. A discrete one counts from 0."""
-    if isinstance(space, spaces.Box):
-        return space.low.astype(FLOAT64).ravel(), space.high.astype(FLOAT64).ravel()
-    return np.zeros(layout.size), np.array(layout.components or [layout.choices], FLOAT64) - 1

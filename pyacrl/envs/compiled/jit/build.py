@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pyacrl.envs.compiled.actions import action_parts
 from pyacrl.envs.compiled.jit import arithmetic, dicts, elementwise, fields, kinds, library, lists
 from pyacrl.envs.compiled.jit.draws import DRAWS
 from pyacrl.envs.compiled.jit.entry import Entries
@@ -92,7 +93,8 @@ def build(unit: Unit, envs: list[Any], time_limit: int) -> Build:
             [ast.dump(each, include_attributes=True) for each in unit.functions],
             [(name, *each, sorted(seen.get(name, ()))) for name, each in unit.helpers.items()],
             [repr(sorted(found.items())), sorted(unit.fields), sorted(settings)],
-            [[getattr(spaces[1], name, 0) for name in limits], repr(spaces[1])],
+            [[getattr(x.space, name, 0) for name in limits] for x in action_parts(spaces[1])],
+            repr(spaces[1]),
             [(repr(part), part.space.dtype) for part in observation_parts(spaces[0])],
         ]
     )

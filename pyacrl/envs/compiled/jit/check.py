@@ -126,7 +126,7 @@ class _Pair:
             expected["the reward"] = float(np.asarray(middle[0]).item())
             expected["terminated and truncated"] = [bool(each) for each in middle[1:]]
         given = dict.fromkeys(self._entries.info_dtypes, math.nan) | dict(_leaves(info, ()))
-        expected |= {entry.info_name(k): v for k, v in given.items() if k != (masks.KEY,)}
+        expected |= {entry.info_name(k): v for k, v in given.items() if k[0] != masks.KEY}
         is_over = any(middle[1:])
         if self._entries.has_masks and not is_over:
             mask = env.action_masks() if "action_masks" in self._unit.entries else info[masks.KEY]

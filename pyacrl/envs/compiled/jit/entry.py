@@ -7,7 +7,9 @@ import numpy as np
 from gymnasium import spaces
 
 from pyacrl.envs import masks
+from pyacrl.envs.compiled.actions import action_parts
 from pyacrl.envs.compiled.jit import dicts, fields
+from pyacrl.envs.compiled.jit.acting import actor
 from pyacrl.envs.compiled.jit.library import numeric, only, to_float
 from pyacrl.envs.compiled.jit.linking import Separate
 from pyacrl.envs.compiled.jit.toolkit import (
@@ -26,7 +28,7 @@ from pyacrl.envs.compiled.jit.toolkit import (
     types,
     unchanged,
 )
-from pyacrl.spaces import Part, action_layout, observation_layout, observation_parts
+from pyacrl.spaces import Layout, Part, action_layout, observation_layout, observation_parts
 
 Path = tuple[str, ...]  # of keys, in an info
 
@@ -172,27 +174,6 @@ def _observer(space: Any) -> Any:
     return writer
 
 
-def _actor(space: Any) -> Any:
-    """Gives the action as `ActionDecoder` does."""
-    layout, scalar, shape = action_layout(space), space.dtype.type, space.shape
-    given, size = _pointer(ACTION, layout.dtype), layout.size
-    if layout.choices:
-        starts = np.broadcast_to(getattr(space, "start", 0), shape).astype(np.int64).ravel()
-        element = jitable(lambda call, i: scalar(given(call)[i] + starts[i]))
-    else:
-        low, high = (each.ravel().astype(np.float64) for each in (space.low, space.high))
-        near = unchanged if space.dtype.kind == "f" else np.rint
-        element = jitable(lambda call, i: scalar(min(max(near(given(call)[i]), low[i]), high[i])))
-
-    def array(call: Any) -> Any:
-        action = np.empty(shape, scalar)  # a new one, since the env may keep it
-        for i in range(size):
-            action.flat[i] = element(call, i)
-        return action
-
-    return jitable(array if shape else lambda call: element(call, 0))
-
-
 def info_name(path: Path) -> str:
     return "info" + "".join(f"[{key!r}]" for key in path)
 
@@ -213,15 +194,61 @@ def _info_writer(position: int, path: Path) -> Any:
     return generic(lambda out, info: put if key in info.members else lambda out, info: None)
 
 
-def _masker(method: Any, choices: int) -> Any:
-    row = _pointer(MASK, np.uint8)
-    has, get = dicts.finder(masks.KEY), dicts.getter(masks.KEY)
-    misshapen = f"the action mask must have shape ({choices},), a flag for each choice"
+def _mask_writer(path: Any, begin: int, end: int) -> Any:
+    """For the choices from `begin` to `end`. Where the mask has nothing at `path`, none."""
+    misshapen = f"the action mask must have shape ({end - begin},), a flag for each choice"
 
-    @jitable
-    def put(call: Any, mask: Any) -> None:
-        if _write(row(call), 0, choices, _flags(mask)) != choices:
+    def whole(out: Any, mask: Any) -> None:
+        if _write(out, begin, end, _flags(mask)) != end:
             raise ValueError(misshapen)
+
+    if not path:
+        return generic(lambda out, mask: _skip if mask == types.none else whole)
+    key, get, write = path[0], _selector(path[0]), _mask_writer(path[1:], begin, end)
+    has = dicts.finder(key) if isinstance(key, str) else jitable(lambda mask: True)
+
+    def inner(out: Any, mask: Any) -> None:
+        if has(mask):
+            write(out, get(mask))
+
+    def choose(out: Any, mask: Any) -> Function:
+        is_absent = mask == types.none or key not in getattr(mask, "members", [key])
+        return _skip if is_absent else inner
+
+    return generic(choose)
+
+
+def _skip(out: Any, mask: Any) -> None:
+    pass
+
+
+def _any_mask_writer(layout: Layout) -> Any:
+    """A flat mask, or one in the nesting of a Dict or a Tuple."""
+    flat, by_parts, choices = _mask_writer((), 0, layout.choices), _nothing, layout.choices
+    for part in layout.parts:
+        if part.begin < min(part.end, len(layout.components)):
+            span = layout.spans[part.begin][0], layout.spans[part.end - 1][1]
+            by_parts = _chained(by_parts, unchanged, _mask_writer(part.path, *span))
+
+    def nested(out: Any, mask: Any) -> None:
+        for i in range(choices):
+            out[i] = 1
+        by_parts(out, mask)
+
+    def choose(out: Any, mask: Any) -> Function:
+        if mask == types.none:
+            reject("an observation or a mask must be numbers, not None")
+        has_members = isinstance(mask, types.BaseTuple) and not all(map(is_number, mask))
+        is_nested = layout.parts and (has_members or isinstance(mask, dicts.Keyed))
+        return nested if is_nested else lambda out, mask: flat(out, mask)
+
+    return generic(choose)
+
+
+def _masker(method: Any, layout: Layout) -> Any:
+    row, write, choices = _pointer(MASK, np.uint8), _any_mask_writer(layout), layout.choices
+    has, get = dicts.finder(masks.KEY), dicts.getter(masks.KEY)
+    put = jitable(lambda call, mask: write(row(call), mask))
 
     @jitable
     def lacking(call: Any, state: Any, info: Any, is_over: Any) -> None:
@@ -274,7 +301,8 @@ class Entries:
     def __init__(self, methods: dict[str, Any], observation_space: Any, action_space: Any) -> None:
         self.info_dtypes: dict[Path, np.dtype[Any]] = {}
         self.has_masks = "action_masks" in methods
-        action = numba.typeof(np.zeros(action_space.shape, action_space.dtype)[()])
+        layout, parts = action_layout(action_space), {x.path: x for x in action_parts(action_space)}
+        act, action = actor(action_space, _pointer(ACTION, layout.dtype), parts)
         self._methods = {
             name: Separate(method, fields.STATE, *[action] * (name == "step"))
             for name, method in methods.items()
@@ -282,15 +310,14 @@ class Entries:
         self._read_info("reset", 2)
         self._read_info("step", 5)
         calls = {name: each.call for name, each in self._methods.items()}
-        reset, step, act = calls["reset"], calls["step"], _actor(action_space)
+        reset, step = calls["reset"], calls["step"]
         self.info_dtypes = dict(sorted(self.info_dtypes.items()))
-        choices = action_layout(action_space).choices
-        self.has_masks &= choices > 0
+        self.has_masks &= layout.choices > 0
 
         observe, describe = _observer(observation_space), _nothing
         for position, key in enumerate(self.info_dtypes):
             describe = _chained(describe, unchanged, _info_writer(position, key))
-        mask = _masker(calls.get("action_masks"), choices) if self.has_masks else _no_mask
+        mask = _masker(calls.get("action_masks"), layout) if self.has_masks else _no_mask
         state_of, infos = _pointer(STATE, np.int64), _pointer(INFO, np.float64)
         row = _pointer(OBSERVATION, _storable(observation_layout(observation_space).dtype))
         rewards, endings = _pointer(REWARD, np.float64, True), _pointer(ENDINGS, np.uint8, True)

@@ -244,12 +244,23 @@ class Expressions(ast.NodeVisitor):
         return self.scope.use("contains", None, self.sequence(group), member)
 
     def _in_space(self, space: Any, member: ast.expr) -> ast.expr:
+        if type(space) in (gymnasium.spaces.Dict, gymnasium.spaces.Tuple) and len(space):
+            keys = [*space] if type(space) is gymnasium.spaces.Dict else range(len(space))
+            each = [self._in_space(space[key], self._member(member, key)) for key in keys]
+            return ast.BoolOp(ast.And(), each) if len(each) > 1 else each[0]
+        if type(space) is gymnasium.spaces.MultiBinary:
+            space = gymnasium.spaces.MultiDiscrete(np.full(space.shape, 2))
         if type(space) not in _SPACES:
             self.scope.refuse(f"{type(space).__name__}.contains does not compile: leave it out")
         is_box = isinstance(space, gymnasium.spaces.Box)
         sizes = None if is_box else getattr(space, "nvec", None) if space.shape else space.n
         limits = (space.low, space.high) if is_box else (space.start, space.start + sizes - 1)
         return self.scope.use("within", None, member, *map(Known, limits))
+
+    def _member(self, owner: ast.expr, key: str | int) -> ast.expr:
+        if isinstance(key, str):
+            return self.scope.use("get", key, owner)
+        return ast.Subscript(self.scope.value(owner), ast.Constant(key), ast.Load())
 
     def _is_same(self, left: ast.expr, right: ast.expr) -> ast.expr:
         if values := _known(left, right):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pyacrl.envs import masks
+from pyacrl.envs.compiled.actions import action_bounds
 from pyacrl.spaces import ActionDecoder, action_layout
 
 LONGEST_EPISODE = 200
@@ -36,7 +37,7 @@ class Player:
     """Half of its episodes repeat their actions for a while, which reaches farther states."""
 
     def __init__(self, space: Any, seed: int) -> None:
-        self.layout, self._space = action_layout(space), space
+        self.layout, self._bounds = action_layout(space), action_bounds(space)
         self._decode, self._rng = ActionDecoder(space), np.random.default_rng(seed)
         self._repeats, self._noise = seed % 2 * 0.85, self._draw()
 
@@ -45,17 +46,18 @@ class Player:
 
     def act(self, mask: Any) -> tuple[Any, Any]:
         """An action as compiled code is given it, and as Python is."""
-        layout, space = self.layout, self._space
+        layout, columns = self.layout, []
         if self._rng.random() >= self._repeats:
             self._noise = self._draw()
+        scores, noise = self._noise[: layout.choices], self._noise[layout.choices :]
         if layout.choices:
-            scores = self._noise + (0 if mask is None else masks.as_bools(mask, layout, ()))
+            scores = scores + (0 if mask is None else masks.as_bools(mask, layout, ()))
             spans = layout.spans or [(0, layout.choices)]
-            raw = np.array([scores[begin:end].argmax() for begin, end in spans], np.int64)
-        else:
-            low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
+            columns += [scores[begin:end].argmax() for begin, end in spans]
+        if layout.continuous:
+            low, high = (each[-layout.continuous :] for each in self._bounds)
             start = np.where(low > -1e6, low, np.minimum(high, 1) - 2)
             stop = np.where(high < 1e6, high, np.maximum(start, -1) + 2)
-            raw = (start + (stop - start) * (1.2 * self._noise - 0.1)).clip(low, high)
-            raw = raw.astype(np.float32)
-        return raw, self._decode(raw[None])[0]
+            columns += [*(start + (stop - start) * (1.2 * noise - 0.1)).clip(low, high)]
+        raw = np.array(columns, layout.dtype)
+        return raw, self._decode.each(raw[None])[0]

@@ -22,7 +22,6 @@ from pyacrl.envs.compiled.jit.unit import Unit
 from pyacrl.envs.compiled.program import Program, State
 from pyacrl.envs.hosted.local import name_of
 from pyacrl.envs.players.game import Game
-from pyacrl.spaces import action_layout
 
 
 class Compiled(NamedTuple):
@@ -39,10 +38,10 @@ class JitProgram(Program):
     def __init__(self, make: copies.Make, count: int, compiled: Compiled | None = None) -> None:
         self._make, self.count = make, count
         self._envs, self.max_episode_steps = copies.make_copies(make, count)
-        if isinstance(self._envs[0], Game) or action_layout(self._envs[0].action_space).parts:
+        if isinstance(self._envs[0], Game):
             raise TypeError(
-                "an env with several players, or with a Dict or a Tuple of actions, cannot be "
-                "compiled: use vectorization_mode='async' to step it on every core"
+                "an env with several players cannot be compiled: "
+                "use vectorization_mode='async' to step it on every core"
             )
         with placing_refusals(type(self._envs[0])):
             self._set_up(compiled)
