@@ -106,8 +106,8 @@ def cells(record: Record) -> list[tuple[str, str, list[Row]]]:
 
 
 def training_mean(runs: Sequence[Row]) -> float:
-    """NaN where no run's curve was kept."""
-    return fmean([run["curve"][1][-1] for run in runs if "curve" in run] or [math.nan])
+    """Of the runs whose curves were recorded."""
+    return fmean(run["curve"][1][-1] for run in runs if "curve" in run)
 
 
 def is_missed(family: Family, env_id: str, runs: Sequence[Row]) -> bool:

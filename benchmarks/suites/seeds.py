@@ -1,6 +1,5 @@
 """What the score suites share. Most have a row for every run, named CASE/SEED."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from importlib.util import find_spec
@@ -48,8 +47,6 @@ def scores(runs: Iterable[Row]) -> list[float]:
 
 
 def figure(value: float) -> str:
-    if math.isnan(value):
-        return "not kept"
     if abs(value) >= 10_000:
         return "-" * (value < 0) + text.rate(abs(value))
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

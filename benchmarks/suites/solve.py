@@ -87,6 +87,12 @@ def race(env_id: str, options: Namespace) -> Row:
     return row
 
 
+def jax_versions(options: Namespace) -> Row:
+    ask = "import benchmarks.machine as m, json; print(json.dumps(m.versions('jax', 'rejax')))"
+    answer = subprocess.check_output([options.jax_python, "-c", ask], cwd=machine.ROOT)
+    return {"versions": json.loads(answer)}
+
+
 def race_table(record: Record) -> str:
     def cells(result: Row) -> tuple[str, ...]:
         solved = f"{result['solved']} of {result['seeds']}"
@@ -162,6 +168,7 @@ SUITES = [
             ),
         ],
         packages=("stable-baselines3",),
+        facts=jax_versions,
     ),
     Suite(
         "scores-per-step",
