@@ -174,6 +174,13 @@ def test_workers_answer_as_a_dummy_vec_env(form):
     ours.close()
 
 
+def test_functions_go_to_workers_and_come_back():
+    envs = VecEnv([Any, Any], threads=2)
+    envs.set_attr("level", lambda: 7, 1)
+    assert envs.get_attr("level")[1]() == 7
+    envs.close()
+
+
 def test_a_worker_s_error_is_raised_and_its_death_leaves_nothing_behind():
     gc.collect()
     before, envs = len(multiprocessing.active_children()), VecEnv(Any, 3, threads=2)

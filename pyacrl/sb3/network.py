@@ -23,6 +23,7 @@ from pyacrl.sb3.stock import inspect_class, obstacle
 from pyacrl.spaces import Layout, action_layout, observation_layout
 
 CONFIG = PPOConfig()  # for the engine and its precision; all else is the model's to say
+UNSTORED = Layout((1,), BOOL)  # observations that stay in SB3's buffer alone
 
 
 class Evaluated(NamedTuple):
@@ -48,7 +49,7 @@ class PolicyNetwork(Network):
         policy, observed = model.policy, model.observation_space
         self.own_methods = obstacle(require_stock_methods, policy)  # why they are called
         self._unfused = self.own_methods or obstacle(require_flat_inputs, model)
-        layout = Layout((1,), BOOL)
+        layout = UNSTORED
         if not self._unfused:
             layout = observation_layout(observed if is_exact else _as_floats(observed))
             self.is_exact = layout == observation_layout(observed)  # native envs can write there

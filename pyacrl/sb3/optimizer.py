@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import optimizer as internals
 
+from pyacrl.networks.fused import Slots
+from pyacrl.sb3.network import UNSTORED
 from pyacrl.training.optimizer import Loss, Optimizer
 
 # The state that is the first and the second moment, and the options that must be off.
@@ -22,11 +24,18 @@ _OPTIONS = ("amsgrad", "momentum", "centered", "maximize", "differentiable")
 
 
 class PolicyOptimizer(Optimizer):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, parameters: Any, config: Any, buffer: Any, shared: None) -> None:
+        # Flat arrays are for the fused engine, and would be large for a pretrained encoder.
+        self._is_flat = buffer.observation_layout is not UNSTORED
+        flat = parameters if self._is_flat else {"": nn.Parameter(torch.zeros(1))}
+        super().__init__(flat, config, buffer)
+        self.parameters = [*parameters.values()]
         self._counts = np.zeros(len(self.parameters), np.float32)  # torch has one for each
         self._names_held: tuple[str, ...] = ()
         self._held: list[Tensor] = []  # our arrays that are its state
+
+    def slots(self) -> Slots:
+        return super().slots() if self._is_flat else {}
 
     def take(self, theirs: Any) -> str | None:
         """Returns why the fused engine cannot take its steps, if it cannot."""

@@ -50,7 +50,7 @@ class WorkerVecEnv(vec_env.VecEnv):
         return _joined(observations)
 
     def step_async(self, actions: Any) -> None:
-        self._send([(_step, self._share(actions, span)) for span in self._spans])
+        self._send([(_step, self._share(actions, span)) for span in self._spans], pickle.dumps)
 
     def step_wait(self) -> VecEnvStepReturn:
         *arrays, infos, reset_infos = zip(*self._answers(), strict=True)
@@ -91,12 +91,15 @@ class WorkerVecEnv(vec_env.VecEnv):
     def _ask(self, method: str, indices: VecEnvIndices, /, *args: Any, **kwargs: Any) -> list[Any]:
         wanted = [range(self.num_envs)[i] for i in self._get_indices(indices)]
         shares = [[i - span.start for i in sorted(wanted) if i in span] for span in self._spans]
-        self._send([(_call, method, args, kwargs | {"indices": each}) for each in shares])
+        requests = [(_call, method, args, kwargs | {"indices": each}) for each in shares]
+        is_name = [*map(type, args)] == [str] and not kwargs
+        self._send(requests, pickle.dumps if is_name else encode)
         answers = itertools.chain(*(each or () for each in self._answers()))
         return [*map(dict(zip(sorted(wanted), answers, strict=False)).get, wanted)]
 
-    def _send(self, requests: list[tuple[Any, ...]]) -> None:
-        messages = [*map(encode, requests)]
+    def _send(self, requests: list[Any], dumps: Callable[[Any], bytes] = encode) -> None:
+        """Plain pickle is several times quicker, where no code of the user's can be inside."""
+        messages = [*map(dumps, requests)]
         if not self._workers.stop.still_active():
             raise RuntimeError("the envs are closed, or a worker has died: make them again")
         if self._is_waiting:  # as after Ctrl-C; those answers would be taken for these
@@ -144,6 +147,13 @@ def _call(envs: Any, method: str, args: Any, kwargs: Any) -> Any:
     return getattr(envs, method)(*args, **kwargs)
 
 
+def _encode_answer(answer: Any) -> bytes:
+    try:
+        return pickle.dumps(answer)
+    except (pickle.PicklingError, AttributeError, TypeError):  # it holds a lambda or a local class
+        return encode(answer)
+
+
 def _serve(makers: Sequence[Callable[[], Any]], span: range, seed: int, pipe: Any) -> None:
     seed_global_streams(seed + span.start)  # or each fork would draw the same numbers
     try:
@@ -156,6 +166,6 @@ def _serve(makers: Sequence[Callable[[], Any]], span: range, seed: int, pipe: An
     with quick_copies(envs):
         while (request := pickle.loads(pipe.recv_bytes())) is not None:
             try:
-                send(pipe, request[0](envs, *request[1:]))
+                pipe.send_bytes(_encode_answer(request[0](envs, *request[1:])))
             except Exception as error:
                 send(pipe, Failure.of(error, name_span(span)))
