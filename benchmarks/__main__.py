@@ -15,7 +15,9 @@ from benchmarks.results import ResultsError
 from benchmarks.suite import IncompleteError, Suite, all_suites
 from benchmarks.timing import NotInstalledError
 
-say = partial(print, file=sys.stderr, flush=True)
+
+def say(*words: object) -> None:
+    print(*words, file=sys.stderr, flush=True)
 
 
 def parse(argv: Sequence[str] | None, suites: Mapping[str, Suite]) -> argparse.Namespace:
@@ -48,7 +50,7 @@ def parse(argv: Sequence[str] | None, suites: Mapping[str, Suite]) -> argparse.N
     if (args.docs or args.check) and (args.suites or args.rows):
         parser.error("--docs and --check take no suites or rows: they cover all")
     chosen = {s.name: s for w in words for s in suites.values() if w in (s.name, s.group)}
-    args.chosen = list(chosen.values())
+    args.chosen = sorted(chosen.values(), key=lambda suite: not suite.rows)  # summaries go last
     for pattern in args.rows or ():
         if not any(_matches(row, [pattern]) for suite in args.chosen for row in suite.rows):
             parser.error(f"no row {pattern}; see --list {' '.join(words)}")

@@ -1,8 +1,9 @@
 """Facts about the machine and the running interpreter."""
 
+import ctypes
+import gc
 import os
 import platform
-import resource
 import subprocess
 import time
 from importlib import metadata
@@ -11,7 +12,6 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ("pyacrl", "torch", "numpy", "gymnasium")
-JAX_PACKAGES = ("jax", "rejax", "gymnax")
 
 
 def _proc_field(path: str, name: str) -> str | None:
@@ -34,11 +34,22 @@ def core_count() -> int:
     return os.cpu_count() or 1
 
 
-def peak_rss() -> int:
-    """In bytes. Linux's getrusage would count the parent's memory from before the exec."""
-    if peak := _proc_field("/proc/self/status", "VmHWM"):
-        return int(peak.split()[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+def _bytes(path: str, name: str) -> int:
+    return int((_proc_field(path, name) or "0").split()[0]) * 1024
+
+
+def peak_memory() -> int:
+    """This process's peak resident bytes, and what its children now hold for themselves alone."""
+    lists = Path("/proc/self/task").glob("*/children")
+    children = (child for each in lists for child in each.read_text().split())
+    theirs = sum(_bytes(f"/proc/{child}/smaps_rollup", "Private_Dirty") for child in children)
+    return _bytes("/proc/self/status", "VmHWM") + theirs
+
+
+def forget_peak_memory() -> None:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def _installed(package: str) -> bool:
@@ -71,8 +82,3 @@ def facts(*packages: str) -> dict[str, Any]:
         "cores": core_count(),
         "versions": {"Python": platform.python_version()} | versions(*PACKAGES, *packages),
     }
-
-
-if __name__ == "__main__":  # how the JAX interpreter is asked for its versions
-    for item in versions(*JAX_PACKAGES).items():
-        print(*item)

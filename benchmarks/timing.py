@@ -6,12 +6,21 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-PAUSE = 0.25
 Job = Callable[[int], object]  # does that many units of work and returns when they are finished
 Timer = Callable[[int], float]  # the same, and returns the seconds that they took
 Learner = tuple[Job, Callable[[Any], Any]]  # trains, and gives greedy actions for observations
+Setup = Callable[[], Timer]
+
+LONG_TURN = 3  # times the length that was asked for; such a contender sits out every other round
+CLOSE = 1.3  # a short trial cannot tell apart two ways that differ by less, so both take turns
+
+
+class Done(NamedTuple):
+    """What a job returns if it cannot stop at exactly the units that were asked for."""
+
+    units: float
 
 
 class NotInstalledError(Exception):
@@ -26,7 +35,7 @@ class WorkerError(Exception):
 class Result:
     units: int = 0  # per round
     seconds: list[float] = field(default_factory=list)  # per unit, one entry a round
-    peak_rss: int | None = None
+    way: str = ""  # which of its ways was timed
     skipped: str | None = None
     error: str | None = None
 
@@ -46,19 +55,19 @@ def repeat(call: Callable[[], object]) -> Job:
 def wall_clock(job: Job) -> Timer:
     def timer(units: int) -> float:
         start = time.perf_counter()
-        job(units)
-        return time.perf_counter() - start
+        done = job(units)
+        return (time.perf_counter() - start) * (units / done.units if type(done) is Done else 1)
 
     return timer
 
 
-def calibrate(timer: Timer, seconds: float) -> int:
-    """Warm up, then find the number of units that take about `seconds`."""
+def calibrate(timer: Timer, seconds: float) -> float:
+    """Warm up, then return about how long one unit takes."""
     timer(1)
     units = 1
-    while (elapsed := timer(units)) < seconds / 10:
-        units *= 4
-    return max(1, round(units * seconds / elapsed))
+    while (elapsed := timer(units)) < seconds / 4:
+        units = max(2 * units, min(round(units * seconds / 3 / max(elapsed, 1e-9)), 100 * units))
+    return elapsed / units
 
 
 @contextmanager
@@ -75,21 +84,29 @@ def recording_failure(result: Result) -> Iterator[None]:
 
 
 def compare(
-    setups: Mapping[str, Callable[[], Timer]], seconds: float, repeats: int, pause: float = 0.0
+    contenders: Mapping[str, Setup | Mapping[str, Setup]], seconds: float, repeats: int
 ) -> dict[str, Result]:
-    """Set each contender up once, then time them in turn, `pause` seconds apart."""
-    results = {name: Result() for name in setups}
-    timers: dict[str, Timer] = {}
-    for name, setup in setups.items():
+    """Set each contender up, then time them in turn. One with several ways gets its best median."""
+    results = {name: Result() for name in contenders}
+    entries: list[tuple[str, Result, Timer, bool]] = []
+    for name, setups in contenders.items():
         with recording_failure(results[name]):
-            timer = setup()
-            results[name].units = calibrate(timer, seconds)
-            timers[name] = timer
-    for _ in range(repeats):
-        for name, timer in timers.items():
-            result = results[name]
-            if not result.error:
-                time.sleep(pause)
+            named = setups if isinstance(setups, Mapping) else {"": setups}
+            timers = {way: setup() for way, setup in named.items()}
+            trials = {way: calibrate(timer, seconds) for way, timer in timers.items()}
+            least = min(trials.values())
+            is_long = least > LONG_TURN * seconds  # and so its trial was long enough to trust
+            entries += [
+                (name, Result(max(1, round(seconds / unit)), way=way), timers[way], is_long)
+                for way, unit in trials.items()
+                if unit <= least * (1 if is_long else CLOSE)
+            ]
+    for turn in range(repeats):
+        for _, result, timer, is_long in entries:
+            if not result.error and not (is_long and turn % 2):
                 with recording_failure(result):
                     result.seconds.append(timer(result.units) / result.units)
+    # The best of a contender's ways comes last, unless one has failed.
+    for name, result, _, _ in sorted(entries, key=lambda entry: -(entry[1].median or 0)):
+        results[name] = result
     return results

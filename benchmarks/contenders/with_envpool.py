@@ -3,18 +3,17 @@
 import envpool
 import numpy as np
 
-from benchmarks import machine
 from benchmarks.contenders import inputs
 from benchmarks.timing import Job
 from benchmarks.workloads import Workload
 
 
-def step(workload: Workload) -> Job:
+def step(workload: Workload, threads: int) -> Job:
     envs = envpool.make(
         workload.env_id,
         env_type="gymnasium",
         num_envs=workload.num_envs,
-        num_threads=min(workload.num_envs, machine.core_count()),  # of the cores it may use
+        num_threads=min(workload.num_envs, threads),
         seed=0,
     )
     envs.reset()
