@@ -21,7 +21,6 @@ FAMILIES = ("classic", "tabular", "box2d", "mujoco")
 @pytest.fixture
 def module(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
-    monkeypatch.setattr("benchmarks.__main__.say", print)  # it holds the stderr of its import
     return lambda name: import_module(f"benchmarks.{name}")
 
 
@@ -115,7 +114,7 @@ def test_a_race_stops_at_the_first_check_that_passes(module, monkeypatch):
 def test_without_a_card_nothing_is_recorded_for_one(module, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     module("__main__").main(["card", "--results", str(tmp_path / "card.json")])
-    assert "a CUDA card" in capsys.readouterr().out and not (tmp_path / "card.json").exists()
+    assert "a CUDA card" in capsys.readouterr().err and not (tmp_path / "card.json").exists()
 
 
 def test_the_rows_of_the_card_suites_fill_their_tables(module):
