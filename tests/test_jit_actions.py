@@ -1,5 +1,7 @@
 """Compiled envs with a Dict or a Tuple of actions, against Gymnasium's own vector env."""
 
+import gc
+
 import gymnasium
 import numpy as np
 import pytest
@@ -72,6 +74,7 @@ class Switches(Echo):
 @pytest.mark.parametrize("env", [Car, Crane, Switches])
 def test_each_part_reaches_the_env_as_in_python(env):
     ours, theirs = pyacrl.make_vec(env, 5, vectorization_mode="jit"), SyncVectorEnv([env] * 5)
+    assert gc.isenabled()  # compiling pauses it
     ours.reset(seed=3), theirs.reset(seed=3), theirs.action_space.seed(0)
     for _ in range(60):
         actions = theirs.action_space.sample()

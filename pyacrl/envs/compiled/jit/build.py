@@ -1,9 +1,11 @@
 """Compiles a translated env with Numba, once a process for the same code, constants and types."""
 
 import ast
+import contextlib
+import gc
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,8 +101,21 @@ def build(unit: Unit, envs: list[Any], time_limit: int) -> Build:
         ]
     )
     if key not in _compiled:
-        _compiled[key] = _compile(unit, seen, found, settings, spaces), unit
+        with _collector_paused():
+            _compiled[key] = _compile(unit, seen, found, settings, spaces), unit
     return Build(*_compiled[key][0], frozenset(written), frozenset(rehearsal.placeholders))
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Numba makes so many objects that Python's garbage collector takes an eighth of its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _kinds(
