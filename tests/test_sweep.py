@@ -1,6 +1,5 @@
 """`pyacrl sweep`, on a bandit whose best settings are known and on CartPole."""
 
-import contextlib
 import csv
 import json
 import os
@@ -17,6 +16,7 @@ import pytest
 
 import pyacrl
 from pyacrl.cli import main
+from pyacrl.cli import sweep as sweep_command
 from pyacrl.config import CONFIGS
 from pyacrl.runs.job import read_values
 from pyacrl.runs.sweep.plan import Plan, held, parse_duration
@@ -169,7 +169,16 @@ def test_a_budget_of_time_counts_what_earlier_starts_have_spent(run, monkeypatch
 
 
 @pytest.mark.parametrize("storage", ["shared.journal", "sqlite:///shared.db"])
-def test_two_machines_share_one_budget_and_a_third_with_other_settings_is_refused(run, storage):
+def test_two_machines_share_one_budget_and_a_third_with_other_settings_is_refused(
+    run, storage, monkeypatch
+):
+    lock, parse = threading.Lock(), sweep_command.parse
+
+    def parse_alone(arguments):  # it redirects stderr, which two machines would not share
+        with lock:
+            return parse(arguments)
+
+    monkeypatch.setattr(sweep_command, "parse", parse_alone)
     command, codes = f"{CARTPOLE} --trials 6 --storage {storage}", []
     threads = [
         threading.Thread(
@@ -177,11 +186,10 @@ def test_two_machines_share_one_budget_and_a_third_with_other_settings_is_refuse
         )
         for x in "ab"
     ]
-    with contextlib.redirect_stderr(sys.stderr):  # each redirects it while it reads its options
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
     assert codes == [0, 0]
     assert "name its --storage again" in run("sweep --resume a")[2]
     assert run(f"sweep --resume a --storage {storage} --jobs 1")[0] == 0
@@ -190,6 +198,20 @@ def test_two_machines_share_one_budget_and_a_third_with_other_settings_is_refuse
 
     code, _, errors = run(f"{command} --normalize --out c")
     assert code == 2 and "has normalize False, not True" in errors and not Path("c").exists()
+
+
+def test_a_database_that_another_machine_is_still_making_is_tried_again(run, monkeypatch):
+    real, waits = optuna.storages.RDBStorage.__init__, []
+
+    def contended(self, *arguments):
+        if len(waits) < 3:
+            raise RuntimeError("the table exists already")
+        real(self, *arguments)
+
+    monkeypatch.setattr(optuna.storages.RDBStorage, "__init__", contended)
+    monkeypatch.setattr(time, "sleep", waits.append)
+    assert run(f"{BANDIT} --trials 1 --storage sqlite:///shared.db --out a")[0] == 0
+    assert len(set(waits)) > 1
 
 
 def test_some_failures_are_noted_and_nothing_but_failures_is_an_error(run):

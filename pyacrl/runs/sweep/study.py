@@ -4,6 +4,7 @@ Optuna's state FAIL is kept for a trial that was cut off, which counts for nothi
 again. One that raises an error is PRUNED, so that the sampler learns to keep away from it.
 """
 
+import secrets
 import time
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -19,6 +20,7 @@ State = optuna.trial.TrialState
 Outcome = list[float] | Exception | Literal["pruned", "cut off"]  # a list has each seed's score
 
 _TRIALS_BEFORE_PRUNING, _STAGES_BEFORE_PRUNING = 5, 3
+_RETRIES = 5  # of opening a database
 
 
 class Result(NamedTuple):
@@ -142,10 +144,14 @@ def _open(storage: str) -> Any:
     is_sqlite = storage.startswith("sqlite")
     engine = {"connect_args": {"timeout": 60}} if is_sqlite else {}
     try:
-        try:
-            database = optuna.storages.RDBStorage(storage, engine)
-        except (sqlalchemy.exc.SQLAlchemyError, AssertionError, RuntimeError):
-            time.sleep(1)  # another process may be making the tables
+        for _ in range(_RETRIES):
+            try:
+                database = optuna.storages.RDBStorage(storage, engine)
+                break
+            except (sqlalchemy.exc.SQLAlchemyError, AssertionError, RuntimeError):
+                # Another may be making the tables. After equal waits, the two would meet again.
+                time.sleep(secrets.randbelow(800) / 1000)
+        else:
             database = optuna.storages.RDBStorage(storage, engine)
     except sqlalchemy.exc.SQLAlchemyError as error:
         raise OSError(f"--storage cannot be opened: {getattr(error, 'orig', error)}") from None
