@@ -108,6 +108,17 @@ def test_a_score_is_that_of_one_env_playing_the_episodes_in_turn(env, settings, 
     assert played[0][0] == count
 
 
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_no_day_is_skipped_under_a_wrapper_that_rescales_rewards(mode):
+    def make():
+        return gymnasium.wrappers.NormalizeReward(Calendar())
+
+    agent = A2C(make, vectorization_mode=mode, **SMALL)
+    found, wanted = agent.evaluate(20, seed=5).returns, by_hand(agent, Calendar(), 20, 5)[0]
+    agent.close()
+    np.testing.assert_allclose(found, wanted, rtol=1e-6)
+
+
 def test_an_id_that_trains_in_workers_is_scored_in_workers(monkeypatch, played):
     monkeypatch.setattr(machine, "usable_cores", lambda: 2)
     monkeypatch.setattr(trial, "measure", lambda *_: trial.Cost(1e-3, False))

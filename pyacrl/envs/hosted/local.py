@@ -182,13 +182,14 @@ class LocalBatch(HostedBatch):
                 finals[i] = self.observation_layout.stored(observation, ())
             if ends or is_cut:
                 last = numbers_in(info)  # now, since the reset may fill the same dict
-                if self._scorer is None and stages[i] == _IN_ITS_LAST_GAME:
+                if stages[i] == _IN_ITS_LAST_GAME and self._taps.each[i].is_over(is_cut):
                     stages[i] = _RESTS
-                    self.on_ending(i, last)
-                    continue
-                observation, info = env.reset()
+                else:
+                    observation, info = env.reset()
                 if self._scorer is None or self._score_one(i, rewards[i], True, is_cut):
                     self.on_ending(i, last)
+                if stages[i] == _RESTS:
+                    continue
             elif self._scorer is not None and self._score_one(i, rewards[i], False, False):
                 self.on_ending(i, numbers_in(info))  # a wrapper has hidden the end of a game
             self._observe(i, observation)

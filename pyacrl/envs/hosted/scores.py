@@ -99,6 +99,10 @@ class Tap(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._is_over, self._is_restarting = bool(outcome[2] or outcome[3]), False
         return outcome
 
+    def is_over(self, truncated: bool) -> bool:
+        """Where an episode has ended: whether its game is known to have, without a reset."""
+        return not self.is_needed or bool(self._is_over or truncated)
+
     def take(self, truncated: bool) -> tuple[float, bool]:
         """What was paid since the last call, up to the end of a game, and whether one ended."""
         if (last := self._last_game) is not None:
